@@ -1,0 +1,97 @@
+"""The tables. Optuna keeps its own in the same database, so ours carry a prefix."""
+
+from typing import Any
+
+from sqlalchemy import JSON, Double, ForeignKey, Text, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+
+class Base(DeclarativeBase):
+    type_annotation_map = {dict[str, Any]: JSON(none_as_null=True), float: Double, str: Text}  # noqa: RUF012
+
+
+class RunRow(Base):
+    __tablename__ = "gatetune_runs"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    # Equal for the calls that may resume this run; for an import, a hash of the content.
+    key: Mapped[str] = mapped_column(index=True)
+    device: Mapped[str]
+    origin: Mapped[str]
+    date: Mapped[str]
+    subject: Mapped[dict[str, Any]]
+    space: Mapped[dict[str, Any]]
+    conditions: Mapped[dict[str, Any]]
+    # What deciding made of the samples, kept so that reports need not read them.
+    decided: Mapped[dict[str, Any] | None]
+
+
+class CaseRow(Base):
+    __tablename__ = "gatetune_cases"
+    __table_args__ = (UniqueConstraint("run_id", "op", "type", "rows", "cols", "batch", "experts", "used"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[int] = mapped_column(ForeignKey(RunRow.id))
+    op: Mapped[str]
+    type: Mapped[str]
+    rows: Mapped[int]
+    cols: Mapped[int]
+    batch: Mapped[int]
+    experts: Mapped[int]
+    used: Mapped[int]
+
+
+class UseRow(Base):
+    __tablename__ = "gatetune_uses"
+
+    case_id: Mapped[int] = mapped_column(ForeignKey(CaseRow.id), primary_key=True)
+    model: Mapped[str] = mapped_column(primary_key=True)
+    quant: Mapped[str]
+    per_step: Mapped[float]
+
+
+class ArmRow(Base):
+    __tablename__ = "gatetune_arms"
+    __table_args__ = (UniqueConstraint("run_id", "text"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[int] = mapped_column(ForeignKey(RunRow.id))
+    text: Mapped[str]
+
+
+class CheckRow(Base):
+    """A later check of the same case and arm replaces an earlier one."""
+
+    __tablename__ = "gatetune_checks"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    case_id: Mapped[int] = mapped_column(ForeignKey(CaseRow.id), index=True)
+    arm_id: Mapped[int] = mapped_column(ForeignKey(ArmRow.id))
+    status: Mapped[str]
+    route: Mapped[str]
+    path: Mapped[str]
+    error: Mapped[float | None]
+    detail: Mapped[str]
+
+
+class RoundRow(Base):
+    __tablename__ = "gatetune_rounds"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[int] = mapped_column(ForeignKey(RunRow.id), index=True)
+    stage: Mapped[str]
+    trial: Mapped[int | None]
+    set_aside: Mapped[bool]
+    telemetry: Mapped[dict[str, Any]]
+
+
+class SampleRow(Base):
+    __tablename__ = "gatetune_samples"
+
+    round_id: Mapped[int] = mapped_column(ForeignKey(RoundRow.id), primary_key=True)
+    # The order in which the round timed it.
+    position: Mapped[int] = mapped_column(primary_key=True)
+    case_id: Mapped[int] = mapped_column(ForeignKey(CaseRow.id))
+    arm_id: Mapped[int] = mapped_column(ForeignKey(ArmRow.id))
+    time_us: Mapped[float]
+    device_us: Mapped[float | None]

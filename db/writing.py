@@ -1,0 +1,121 @@
+"""Add rows to a run."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from db.schema import ArmRow, CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow
+from search_spaces.formats import to_data
+from search_spaces.results import Check, Round, Stage, Subject, Timing
+from search_spaces.space import Space
+from search_spaces.work import Arm, Case, Workload
+
+_CASE_COLUMNS = [getattr(CaseRow, name) for name in Case._fields]
+
+
+class RunWriter:
+    """Adds to a run. Checks wait for the next commit, which every round makes."""
+
+    def __init__(self, engine: sa.Engine, run: int) -> None:
+        self._engine = engine
+        self._checks: dict[tuple[Case, Arm], Check] = {}
+        with engine.connect() as connection:
+            self._rows = RunRows(connection, run)
+            self.rounds = connection.scalar(sa.select(sa.func.count()).where(RoundRow.run_id == run)) or 0
+
+    def add_workload(self, workload: Workload) -> None:
+        with self._engine.begin() as connection:
+            self._rows.add_workload(connection, workload)
+
+    def add_check(self, case: Case, arm: Arm, check: Check) -> None:
+        self._checks[case, arm] = check
+
+    def commit_checks(self) -> None:
+        if self._checks:
+            with self._engine.begin() as connection:
+                self._rows.add_checks(connection, self._checks)
+            self._checks = {}
+
+    def add_round(
+        self,
+        stage: Stage,
+        trial: int | None,
+        set_aside: bool,
+        telemetry: dict[str, float],
+        timings: Mapping[Case, Mapping[Arm, Timing]],
+    ) -> None:
+        self.commit_checks()
+        new = Round(number=self.rounds, stage=stage, trial=trial, set_aside=set_aside, telemetry=telemetry)
+        samples = [(case, arm, timing) for case, each in timings.items() for arm, timing in each.items()]
+        with self._engine.begin() as connection:
+            self._rows.add_round(connection, new, samples)
+        self.rounds += 1
+
+
+class RunRows:
+    """Inserts one run's rows, and remembers the ids of its cases and arms."""
+
+    def __init__(self, connection: sa.Connection, run: int) -> None:
+        self._run = run
+        self._cases = {case: id_ for id_, case in read_cases(connection, self._run).items()}
+        self._arms = {arm: id_ for id_, arm in read_arms(connection, self._run).items()}
+
+    def know(self, connection: sa.Connection, cases: Iterable[Case], arms: Iterable[Arm]) -> None:
+        for case in (case for case in cases if case not in self._cases):
+            self._cases[case] = _insert(connection, CaseRow, run_id=self._run, **case._asdict())
+        for arm in (arm for arm in arms if arm not in self._arms):
+            self._arms[arm] = _insert(connection, ArmRow, run_id=self._run, text=arm.text)
+
+    def add_workload(self, connection: sa.Connection, workload: Workload) -> None:
+        query = sa.select(UseRow.case_id, UseRow.model).join(CaseRow).where(CaseRow.run_id == self._run)
+        stored = set(connection.execute(query).tuples())
+        self.know(connection, (use.case for use in workload), ())
+        rows = [
+            {"case_id": self._cases[use.case], "model": use.model, "quant": use.quant, "per_step": use.per_step}
+            for use in workload
+            if (self._cases[use.case], use.model) not in stored
+        ]
+        _insert_many(connection, UseRow, rows)
+
+    def add_checks(self, connection: sa.Connection, checks: Mapping[tuple[Case, Arm], Check]) -> None:
+        self.know(connection, (case for case, _ in checks), (arm for _, arm in checks))
+        rows = [
+            {"case_id": self._cases[case], "arm_id": self._arms[arm], **check._asdict()}
+            for (case, arm), check in checks.items()
+        ]
+        _insert_many(connection, CheckRow, rows)
+
+    def add_round(self, connection: sa.Connection, new: Round, samples: list[tuple[Case, Arm, Timing]]) -> None:
+        self.know(connection, (), (arm for _, arm, _ in samples))
+        fields = {"stage": new.stage, "trial": new.trial, "set_aside": new.set_aside, "telemetry": new.telemetry}
+        ids = {"round_id": _insert(connection, RoundRow, run_id=self._run, **fields)}
+        rows = [
+            {**ids, "position": position, "case_id": self._cases[case], "arm_id": self._arms[arm], **timing._asdict()}
+            for position, (case, arm, timing) in enumerate(samples)
+        ]
+        _insert_many(connection, SampleRow, rows)
+
+
+def _insert(connection: sa.Connection, table: Any, **values: object) -> int:
+    return int(connection.execute(sa.insert(table).returning(table.id), values).scalar_one())
+
+
+def _insert_many(connection: sa.Connection, table: Any, rows: list[dict[str, Any]]) -> None:
+    if rows:
+        connection.execute(sa.insert(table), rows)
+
+
+def insert_run(connection: sa.Connection, key: str, subject: Subject, space: Space, **fields: object) -> int:
+    data = {"subject": to_data(subject), "space": to_data(space)}
+    return _insert(connection, RunRow, key=key, device=subject.device, **data, **fields)
+
+
+def read_cases(connection: sa.Connection, run: int) -> dict[int, Case]:
+    query = sa.select(CaseRow.id, *_CASE_COLUMNS).where(CaseRow.run_id == run).order_by(CaseRow.id)
+    return {id_: Case(*fields) for id_, *fields in connection.execute(query)}
+
+
+def read_arms(connection: sa.Connection, run: int) -> dict[int, Arm]:
+    query = sa.select(ArmRow.id, ArmRow.text).where(ArmRow.run_id == run).order_by(ArmRow.id)
+    return {id_: Arm.parse(text) for id_, text in connection.execute(query)}

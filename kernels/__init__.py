@@ -1,0 +1,1 @@
+"""Devices, compilers and llama.cpp: everything that builds, checks and times kernels."""

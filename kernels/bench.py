@@ -1,0 +1,41 @@
+"""The one seam between kernels and statistics."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from search_spaces.results import Check, Conditions, Subject, Timing
+from search_spaces.space import Space
+from search_spaces.work import Arm, Case, Workload
+
+
+class Bench(Protocol):
+    """What can check and time an arm on a case, on one device."""
+
+    def check(self, arm: Arm, case: Case) -> Check:
+        """Run the arm once on a poisoned output, compare it with the reference, and say what was launched."""
+
+    def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:
+        """Time each arm once, in the given order, on cold weights."""
+
+    def telemetry(self) -> dict[str, float]:
+        """Clocks, temperature and power right now, as far as they can be read."""
+
+    def conditions(self) -> Conditions:
+        """What a reader needs to judge the timings, such as the cache size and the bandwidth ceiling."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """All that a tune needs from a set of kernels."""
+
+    subject: Subject
+    space: Space
+    # The same models under any choice of types; a run can take more types later.
+    models: tuple[str, ...]
+    workload: Workload
+    # Awkward shapes by type, which every arm must get right but which are not timed.
+    ragged: dict[str, tuple[Case, ...]] = field(default_factory=dict)
+    # Called in the worker process, so it must pickle.
+    open_bench: Callable[[], Bench]
+    timeout_s: float = 60.0

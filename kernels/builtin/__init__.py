@@ -1,0 +1,1 @@
+"""The kernels that `search_spaces/builtin.toml` declares, with their data and reference."""

@@ -1,0 +1,58 @@
+"""What CuPy and NVML say about an NVIDIA card. Nothing here changes a setting."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import pynvml
+
+from search_spaces.results import Conditions
+
+_READINGS: dict[str, Callable[[Any], float]] = {
+    "sm_clock_mhz": lambda card: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM),
+    "memory_clock_mhz": lambda card: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_MEM),
+    "temperature_c": lambda card: pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU),
+    "power_limit_w": lambda card: pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000,
+}
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        import cupy
+
+        self._cupy = cupy
+        self._device = cupy.cuda.Device(index)
+        self._nvml = None
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            # NVML numbers the cards its own way.
+            self._nvml = pynvml.nvmlDeviceGetHandleByPciBusId(self._device.pci_bus_id)
+
+    def free_bytes(self) -> int:
+        return int(self._device.mem_info[0])
+
+    def telemetry(self) -> dict[str, float]:
+        readings = {}
+        for name, read in _READINGS.items() if self._nvml else ():
+            with suppress(pynvml.NVMLError):
+                readings[name] = float(read(self._nvml))
+        return readings
+
+    def copy_bandwidth_gb_s(self) -> float:
+        """The best of some large copies within the card, counting bytes read and written."""
+        cuda = self._cupy.cuda
+        size = min(512 << 20, self.free_bytes() // 8)
+        with self._device:
+            source, target = (cuda.MemoryPointer(cuda.Memory(size), 0) for _ in range(2))
+            source.memset(0x5A, size)
+            start, stop, times_ms = cuda.Event(), cuda.Event(), []
+            for _ in range(12):
+                start.record()
+                target.copy_from_device_async(source, size)
+                stop.record()
+                stop.synchronize()
+                times_ms.append(float(cuda.get_elapsed_time(start, stop)))
+        return 2 * size / min(times_ms) / 1e6
+
+    def conditions(self) -> Conditions:
+        return {"bandwidth_gb_s": round(self.copy_bandwidth_gb_s()), **self.telemetry()}

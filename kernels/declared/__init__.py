@@ -1,0 +1,1 @@
+"""The bench for kernels that a search space file declares."""

@@ -1,0 +1,137 @@
+"""Check and time a search space file's kernels on an OpenCL device."""
+
+import runpy
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from kernels.declared.ring import Ring
+from kernels.devices import Device
+from kernels.opencl_queue import BuildError, Enqueue, Queue
+from kernels.reference import GUARD_BYTES, POISON, Expected, fault_of
+from search_spaces.errors import GatetuneError
+from search_spaces.results import Check, Conditions, Timing
+from search_spaces.space_file import Launch, SpaceFile
+from search_spaces.work import Arm, Case
+
+# A timing repeats the op until it lasts about this long, so that waiting for the queue is a small part of it.
+TIMING_US = 1500.0
+MAX_REPEATS = 32
+
+
+@dataclass
+class _Loaded:
+    """A case's data. `buffers` holds all but the cold inputs, which are written to the ring before each use."""
+
+    buffers: dict[str, Any]
+    cold: dict[str, NDArray[Any]]
+    expected: dict[str, Expected]
+    repeats: int = 0
+
+
+class DeclaredBench:
+    def __init__(self, file: SpaceFile, device: Device, seed: int) -> None:
+        self._file, self._seed = file, seed
+        self._queue = Queue(device)
+        self._python = runpy.run_path(str(file.beside(file.contents.python)))
+        for name in ("inputs", "reference"):
+            if not callable(self._python.get(name)):
+                raise GatetuneError(f"{file.contents.python} has no function {name}; see docs/search-spaces.md")
+        self._sources = {each.source: file.beside(each.source).read_text("utf-8-sig") for each in file.contents.launches}
+        self._cases: dict[Case, _Loaded] = {}
+        self._ring = Ring(self._queue)
+
+    def check(self, arm: Arm, case: Case) -> Check:
+        route, launches = self._launches(arm, case)
+        if not launches:
+            return Check("ineligible", detail="no launch takes this case")
+        loaded, entries = self._load(case), self._file.contents.buffers
+        for name, buffer in loaded.buffers.items():
+            if entries[name].role != "input":
+                self._queue.write(buffer, np.full(buffer.size, POISON, np.uint8))
+        buffers = loaded.buffers | self._ring.place(loaded.cold)
+        try:
+            self._queue.run(self._enqueues(launches, buffers))
+        except BuildError as error:
+            return Check("crashed", detail=f"it does not compile: {error}")
+        except cl.Error as error:
+            if error.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE):
+                return Check("ineligible", detail="the device does not allow this group size")
+            raise
+
+        worst, faults = 0.0, []
+        for name, buffer in loaded.buffers.items():
+            if entries[name].role != "input":
+                raw = self._queue.read(buffer, buffer.size)
+                expected = loaded.expected.get(name)
+                error = expected.error(raw[:-GUARD_BYTES].view(entries[name].dtype)) if expected else 0.0
+                faults.append(fault_of(error, self._file.contents.tolerance, raw[-GUARD_BYTES:]))
+                worst = max(worst, error)
+        fault = next(filter(None, faults), "")
+        return Check("wrong" if fault else "ok", route, " + ".join(map(str, launches)), worst, fault)
+
+    def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:
+        loaded = self._load(case)
+        launches = [self._launches(arm, case)[1] for arm in arms]
+        if not loaded.repeats:
+            buffers = loaded.buffers | self._ring.place(loaded.cold)
+            once = self._queue.run(self._enqueues(launches[0], buffers))
+            loaded.repeats = int(np.clip(TIMING_US / once.time_us, 1, MAX_REPEATS))
+        prepared = []
+        for each in [launches[0], *launches]:
+            copies = self._ring.cold_copies(loaded.cold, loaded.repeats)
+            enqueues = [enqueue for copy in copies for enqueue in self._enqueues(each, loaded.buffers | copy)]
+            prepared.append((enqueues, copies))
+        # The first arm runs once more beforehand, or it alone would pay for waking the device.
+        return [self._queue.run(enqueues, loaded.repeats) for enqueues, _ in prepared][1:]
+
+    def telemetry(self) -> dict[str, float]:
+        return {}
+
+    def conditions(self) -> Conditions:
+        return self._queue.conditions()
+
+    def _launches(self, arm: Arm, case: Case) -> tuple[str, list[Launch]]:
+        """Shipped takes the first route that its cutoffs admit and that can run the case."""
+        space = self._file.space
+        arms = [Arm(route) for route in space.admitted(space.shipped_values(case), case)] if arm.is_shipped else [arm]
+        return next(((each.route, found) for each in arms if (found := self._file.launches(each, case))), ("", []))
+
+    def _enqueues(self, launches: Sequence[Launch], buffers: dict[str, Any]) -> list[Enqueue]:
+        enqueues = []
+        for launch in launches:
+            options = [f"-D{name}={value}" for name, value in launch.defines]
+            program = self._queue.program(self._sources[launch.source], options)
+            arguments = [buffers[each] if isinstance(each, str) else each for each in launch.args]
+            enqueues.append(self._queue.prepare(program, launch.kernel, arguments, launch.groups, launch.group_size))
+        return enqueues
+
+    def _load(self, case: Case) -> _Loaded:
+        if case not in self._cases:
+            # The batch is left out, so that the cases of one matrix share their cold inputs.
+            rng = np.random.default_rng([self._seed, zlib.crc32(str(case._replace(batch=1)).encode())])
+            arrays = self._python["inputs"](case, rng)
+            results = self._python["reference"](case, arrays)
+            loaded = _Loaded({}, {}, {})
+            for name, entry in self._file.contents.buffers.items():
+                if entry.role in ("input", "cold") and name not in arrays:
+                    raise GatetuneError(f"inputs() in {self._file.contents.python} gives no {name!r}; return it too")
+                if entry.role == "cold":
+                    loaded.cold[name] = self._ring.share(arrays[name])
+                elif entry.role == "input":
+                    loaded.buffers[name] = self._queue.buffer(arrays[name].nbytes)
+                    self._queue.write(loaded.buffers[name], arrays[name])
+                else:
+                    size = self._file.buffer_size(name, case)
+                    loaded.buffers[name] = self._queue.buffer(size * np.dtype(entry.dtype).itemsize + GUARD_BYTES)
+                    if entry.role == "output":
+                        if np.size(results.get(name, ())) != size:
+                            raise GatetuneError(f"reference() must give {size} values for {name!r} on {case}; correct it")
+                        loaded.expected[name] = Expected(np.asarray(results[name], np.float64))
+            self._cases[case] = loaded
+        return self._cases[case]

@@ -1,0 +1,1 @@
+"""llama.cpp as a dependency: its source, gate sites, builds and benches."""

@@ -1,0 +1,210 @@
+"""The bench that times ggml-cuda itself."""
+
+import ctypes
+import math
+import os
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from kernels.cuda_card import Card
+from kernels.devices import Device
+from kernels.llama.ggml import Buffer, Ggml, declare
+from kernels.llama.graphs import CaseGraph
+from kernels.llama.launches import Launched, read_launches
+from kernels.llama.operands import MAX_GROUPS, Operands, align, matrices_in, vectors_in
+from kernels.llama.toolkit import compute_capability
+from kernels.llama.workshop import BACKEND, BASE
+from search_spaces.results import Check, Conditions, Timing
+from search_spaces.space import Space
+from search_spaces.weight_types import size_bytes
+from search_spaces.work import ROUTER_OP, Arm, Case
+
+# Long enough that starting a graph is about 2% of its time.
+GRAPH_US = 500.0
+COLD_FACTOR = 4
+# The kernels round their inputs to 8 bits, which costs about 0.01; Blackwell's FP4 kernels round them to 4.
+TOLERANCE, FP4_TOLERANCE, ROUTER_TOLERANCE = 0.04, 0.25, 1e-4
+_WEIGHTS_BYTES = 2 << 30
+_KEPT_GRAPHS = 1500
+
+
+class Overrides(ctypes.Structure):
+    """`gatetune_overrides` in native/gatetune.cuh."""
+
+    _fields_: ClassVar = [
+        (name, ctypes.c_int)
+        for name in (
+            "mmvq_max_batch",
+            "mmq_few_min_batch",
+            "moe_mmvq_max_batch",
+            "mmvq_nwarps",
+            "mmvq_rows_per_block",
+            "flip_prefetch",
+            "fuse_mm_glu",
+            "fuse_topk_moe",
+        )
+    ]
+
+
+# Expert matmuls keep their shipped cutoff on `mmvq`, since their kernel is compiled for no larger batch.
+_FORCING = {
+    "few": {"mmq_few_min_batch": 1, "mmvq_max_batch": 8},
+    "mmvq": {"mmq_few_min_batch": 0, "mmvq_max_batch": 8},
+    "mmq": {"mmq_few_min_batch": 0, "mmvq_max_batch": 0, "moe_mmvq_max_batch": 0},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaSetup:
+    """What the worker needs to open the bench."""
+
+    build: Path
+    device: Device
+    space: Space
+    cases: tuple[Case, ...]
+    # Types that have no MMQ kernel, and would fall to cuBLAS.
+    vector_only: tuple[str, ...] = ()
+    # Libraries to load first, for a build that links cuBLAS.
+    preload: tuple[Path, ...] = ()
+    seed: int = 0
+    at_end: bool = False
+
+    def __call__(self) -> "CudaBench":
+        return CudaBench(self)
+
+
+class _Captured(NamedTuple):
+    handle: int
+    launched: Launched
+
+
+class CudaBench:
+    def __init__(self, setup: CudaSetup) -> None:
+        self._setup = setup
+        self._card = Card(setup.device.index)
+        self._bandwidth_gb_s = self._card.copy_bandwidth_gb_s()
+
+        # These would make the shipped arm something other than what users get.
+        for name in [name for name in os.environ if name.startswith("GGML_CUDA_")]:
+            del os.environ[name]
+        os.environ |= {"GGML_CUDA_DISABLE_GRAPHS": "1", "GGML_NO_BACKTRACE": "1"}
+        for library in setup.preload:
+            ctypes.CDLL(str(library))
+        self._ggml = Ggml(setup.build / BASE, setup.build / BACKEND, setup.device.index)
+        driver = self._ggml.backend_library
+        self._capture = declare(driver, "gatetune_capture", "ppppp")
+        self._release = declare(driver, "gatetune_release", "vp")
+        self._time = declare(driver, "gatetune_time", "vpppzp")
+
+        self._flush = Buffer(self._ggml, align(COLD_FACTOR * setup.device.cache_bytes))
+        self._flush.fill(0, self._flush.size, 0)
+        scratch = max(16 << 20, *(16 * vectors_in(case) * case.cols for case in setup.cases))
+        declare(driver, "gatetune_reserve", "vpz")(self._ggml.backend, scratch)
+        weights_bytes = min(_WEIGHTS_BYTES, self._card.free_bytes() // 4)
+        self._operands = Operands(self._ggml, setup.cases, weights_bytes, setup.seed)
+        self._type = ""
+        self._graphs: dict[Case, CaseGraph] = {}
+        self._captured: OrderedDict[tuple[Case, Arm], _Captured] = OrderedDict()
+
+    def check(self, arm: Arm, case: Case) -> Check:
+        if arm.route == "mmq" and case.type in self._setup.vector_only:
+            return Check("ineligible", detail="this type has no MMQ kernel")
+        graph = self._graph(case)
+        graph.poison()
+        captured = self._prepare(arm, case, run=True)
+        error, fault = graph.verdict(self._tolerance(case))
+        launched = captured.launched
+        ran = Check("ok", launched.route(case), launched.path, error)
+        if fault:
+            return ran._replace(status="wrong", detail=fault)
+        if not self._is_as_asked(arm, case, launched):
+            self._release(self._captured.pop((case, arm)).handle)
+            return ran._replace(status="ineligible", detail=f"{launched.path} ran")
+        return ran
+
+    def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:
+        groups = self._graph(case).groups
+        handles = [self._prepare(arm, case, run=False).handle for arm in arms]
+        # Routers read what the op before them wrote. Long graphs evict their own weights before they come round.
+        read_bytes = min(groups * _read_bytes(case), self._operands.weights.size // 2)
+        flush = case.op != ROUTER_OP and read_bytes < self._flush.size
+        timings = [self._run(handle, flush) for handle in handles]
+        return [Timing(host_us / groups, device_us / groups) for host_us, device_us in timings]
+
+    def telemetry(self) -> dict[str, float]:
+        return self._card.telemetry()
+
+    def conditions(self) -> Conditions:
+        return {"bandwidth_gb_s": round(self._bandwidth_gb_s), "cache_mib": self._setup.device.cache_bytes >> 20}
+
+    def _graph(self, case: Case) -> CaseGraph:
+        if case.type != self._type:
+            self._forget(keep=0)
+            while self._graphs:
+                self._graphs.popitem()[1].close()
+            if case.op != ROUTER_OP:
+                self._operands.load(case.type)
+            self._type = case.type
+        if case not in self._graphs:
+            # Only sizes the graph: a launch, and the weights at somewhat under the ceiling, less so at larger batches.
+            group_us = 4 + _read_bytes(case) / self._bandwidth_gb_s / 1e3 * (1.3 + 0.1 * min(case.batch, 8))
+            groups = 1 if self._setup.at_end else min(MAX_GROUPS, math.ceil(GRAPH_US / group_us))
+            self._graphs[case] = CaseGraph(self._ggml, self._operands, case, groups, at_end=self._setup.at_end)
+        return self._graphs[case]
+
+    def _prepare(self, arm: Arm, case: Case, *, run: bool) -> _Captured:
+        """The arm's own CUDA graph. A new one always runs once, since its first launch uploads it."""
+        if (case, arm) not in self._captured:
+            self._forget(keep=_KEPT_GRAPHS)
+            listing = ctypes.c_char_p()
+            overrides = ctypes.byref(self._overrides(arm, case))
+            handle = self._capture(self._ggml.backend, self._graph(case).handle, overrides, ctypes.byref(listing))
+            self._captured[case, arm] = _Captured(handle, read_launches((listing.value or b"").decode(), case))
+            run = True
+        self._captured.move_to_end((case, arm))
+        if run:
+            self._run(self._captured[case, arm].handle, flush=False)
+        return self._captured[case, arm]
+
+    def _forget(self, keep: int) -> None:
+        while len(self._captured) > keep:
+            self._release(self._captured.popitem(last=False)[1].handle)
+
+    def _run(self, handle: int, flush: bool) -> tuple[float, float]:
+        times_us = (ctypes.c_double * 2)()
+        self._time(self._ggml.backend, handle, self._flush.base, self._flush.size * flush, times_us)
+        return times_us[0], times_us[1]
+
+    def _overrides(self, arm: Arm, case: Case) -> Overrides:
+        wanted = _FORCING.get(arm.route, {}) | {gate: int(value) for gate, value in arm.settings}
+        wanted["flip_prefetch"] = int(self._flips_prefetch(arm, case))
+        return Overrides(*(wanted.get(field[0], -1) for field in Overrides._fields_))
+
+    def _flips_prefetch(self, arm: Arm, case: Case) -> bool:
+        asked = dict(arm.settings).get("mmvq_prefetch")
+        return asked is not None and asked != self._setup.space.shipped_values(case)["mmvq_prefetch"]
+
+    def _is_as_asked(self, arm: Arm, case: Case, launched: Launched) -> bool:
+        asked = dict(arm.settings)
+        geometry = asked.get("mmvq_nwarps"), asked.get("mmvq_rows_per_block")
+        fusions = [asked[gate] for gate in ("fuse_mm_glu", "fuse_topk_moe") if gate in asked]
+        return arm.is_shipped or (
+            launched.route(case) == arm.route
+            and geometry in ((None, None), launched.geometry)
+            and launched.flipped == self._flips_prefetch(arm, case)
+            and all(launched.fused == fusion for fusion in fusions)
+        )
+
+    def _tolerance(self, case: Case) -> float:
+        if case.type.endswith("FP4") and compute_capability(self._setup.device.arch) >= 1000:
+            return FP4_TOLERANCE
+        return ROUTER_TOLERANCE if case.op == ROUTER_OP else TOLERANCE
+
+
+def _read_bytes(case: Case) -> float:
+    """The weights that one group reads. Tokens pick their experts at random, and may pick the same."""
+    experts = case.experts * (1 - (1 - case.used / case.experts) ** case.batch) if case.experts else 1
+    return size_bytes(case.type, case.rows * case.cols) * matrices_in(case) * experts

@@ -1,0 +1,35 @@
+# Builds a copy of llama.cpp, in ./tree, with its own CMake files and so with its own compiler flags.
+cmake_minimum_required(VERSION 3.25)
+project(gatetune C CXX)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+set(CMAKE_PLATFORM_NO_VERSIONED_SONAME ON)
+
+# cuBLAS may come from pip, where CMake does not look. The kernel bench never calls it and links none.
+foreach(library cublas cublasLt)
+    add_library(CUDA::${library} INTERFACE IMPORTED GLOBAL)
+    target_include_directories(CUDA::${library} INTERFACE ${GATETUNE_INCLUDES})
+    target_link_libraries(CUDA::${library} INTERFACE ${GATETUNE_CUBLAS})
+endforeach()
+
+if (GATETUNE_PROGRAMS)
+    add_subdirectory(tree)
+    add_subdirectory(tree/tools/llama-bench)
+    # Argument parsing and chat templates: slow to optimise, and never timed.
+    target_compile_options(llama-common PRIVATE -O0)
+    add_executable(gatetune-logits logits.cpp)
+    target_compile_features(gatetune-logits PRIVATE cxx_std_17)
+    target_link_libraries(gatetune-logits PRIVATE llama)
+else()
+    add_subdirectory(tree/ggml)
+endif()
+
+if (TARGET ggml-cuda)
+    get_target_property(sources ggml-cuda SOURCES)
+    list(FILTER sources INCLUDE REGEX "/(${GATETUNE_SOURCES})\\.cu$")
+    set_property(TARGET ggml-cuda PROPERTY SOURCES ${sources} ${CMAKE_SOURCE_DIR}/left-out.cpp)
+    target_link_libraries(ggml-cuda PRIVATE ${CMAKE_DL_LIBS})
+endif()

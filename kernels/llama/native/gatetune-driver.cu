@@ -1,0 +1,162 @@
+// Compiled into ggml-cuda beside its own sources. It records what the backend launches for a ggml graph into a
+// CUDA graph, lists that graph's kernels, and times it. It takes no part in dispatch.
+//
+// The caller switches ggml's own CUDA graphs off. ggml keeps one per first node and drops idle ones, so arms
+// that share a ggml graph would time each other's kernels.
+
+#include "common.cuh"
+#include "ggml-backend-impl.h"
+#include "gatetune.cuh"
+
+#include <dlfcn.h>
+
+#include <chrono>
+#include <map>
+#include <string>
+#include <vector>
+
+gatetune_overrides gatetune_set;
+
+static std::vector<gatetune_variant> & registry() {
+    static std::vector<gatetune_variant> variants;
+    return variants;
+}
+
+bool gatetune_register(std::initializer_list<gatetune_variant> variants) {
+    registry().insert(registry().end(), variants);
+    return true;
+}
+
+void * gatetune_launcher(int type, int batch) {
+    for (const gatetune_variant & v : registry()) {
+        if (v.type == type && v.batch == batch && v.nwarps == gatetune_set.mmvq_nwarps &&
+                v.rows == gatetune_set.mmvq_rows_per_block && v.flipped == (gatetune_set.flip_prefetch > 0)) {
+            return v.launcher;
+        }
+    }
+    return nullptr;
+}
+
+static ggml_backend_cuda_context & context_of(ggml_backend_t backend) {
+    return *(ggml_backend_cuda_context *) backend->context;
+}
+
+// Looked up at run time, so that building needs no driver.
+template <typename... Args>
+static CUresult call_driver(const char * name, Args... args) {
+    static void * library = dlopen("libcuda.so.1", RTLD_NOW);
+    void * function = library ? dlsym(library, name) : nullptr;
+    if (!function) {
+        GGML_ABORT("the NVIDIA driver lacks %s; gatetune needs driver 545 or later", name);
+    }
+    return ((CUresult (*)(Args...)) function)(args...);
+}
+
+// One line for each distinct launch: how often, blocks in x, threads in y, and the kernel's mangled name.
+static std::string list_launches(cudaGraph_t graph) {
+    size_t count = 0;
+    CUDA_CHECK(cudaGraphGetNodes(graph, nullptr, &count));
+    std::vector<cudaGraphNode_t> nodes(count);
+    if (count > 0) {
+        CUDA_CHECK(cudaGraphGetNodes(graph, nodes.data(), &count));
+    }
+
+    std::map<std::string, int> launches;
+    for (cudaGraphNode_t node : nodes) {
+        cudaGraphNodeType type;
+        CUDA_CHECK(cudaGraphNodeGetType(node, &type));
+        if (type != cudaGraphNodeTypeKernel) {
+            continue;
+        }
+        CUDA_KERNEL_NODE_PARAMS_v2 params = {};
+        GGML_ASSERT(call_driver("cuGraphKernelNodeGetParams_v2", node, &params) == CUDA_SUCCESS);
+        const char * name = nullptr;
+        if (!params.func || call_driver("cuFuncGetName", &name, params.func) != CUDA_SUCCESS) {
+            CUkernel kernel = params.kern ? params.kern : (CUkernel) params.func;
+            GGML_ASSERT(call_driver("cuKernelGetName", &name, kernel) == CUDA_SUCCESS);
+        }
+        launches[std::to_string(params.gridDimX) + " " + std::to_string(params.blockDimY) + " " + name]++;
+    }
+
+    std::string lines;
+    for (const auto & [launch, times] : launches) {
+        lines += std::to_string(times) + " " + launch + "\n";
+    }
+    return lines;
+}
+
+// Reading, unlike clearing, leaves no dirty lines for the timed kernels to write back.
+static __global__ void gatetune_read(const int4 * data, const size_t count, int * sink) {
+    int sum = 0;
+    for (size_t i = size_t(blockIdx.x)*blockDim.x + threadIdx.x; i < count; i += size_t(gridDim.x)*blockDim.x) {
+        const int4 v = data[i];
+        sum |= v.x | v.y | v.z | v.w;
+    }
+    if (sum != 0) {
+        *sink = sum;
+    }
+}
+
+extern "C" {
+
+// Captured graphs keep pointers into ggml's scratch pool. Buffers this large are never outgrown and so never freed.
+void gatetune_reserve(ggml_backend_t backend, size_t bytes) {
+    ggml_cuda_set_device(context_of(backend).device);
+    ggml_cuda_pool_alloc<char> held[6];
+    for (ggml_cuda_pool_alloc<char> & buffer : held) {
+        buffer.alloc(context_of(backend).pool(), bytes);
+    }
+}
+
+// `launches` stays valid until the next call.
+cudaGraphExec_t gatetune_capture(
+        ggml_backend_t backend, ggml_cgraph * cgraph, const gatetune_overrides * overrides, const char ** launches) {
+    static std::string lines;
+    cudaStream_t stream = context_of(backend).stream();
+
+    gatetune_set = *overrides;
+    cudaGraph_t graph;
+    CUDA_CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+    GGML_ASSERT(ggml_backend_graph_compute_async(backend, cgraph) == GGML_STATUS_SUCCESS);
+    CUDA_CHECK(cudaStreamEndCapture(stream, &graph));
+    gatetune_set = {};
+
+    lines     = list_launches(graph);
+    *launches = lines.c_str();
+
+    cudaGraphExec_t exec;
+    CUDA_CHECK(cudaGraphInstantiate(&exec, graph, 0));
+    CUDA_CHECK(cudaGraphDestroy(graph));
+    return exec;
+}
+
+void gatetune_release(cudaGraphExec_t exec) {
+    CUDA_CHECK(cudaGraphExecDestroy(exec));
+}
+
+// Runs the graph once, after reading `flush_bytes` of zeros to empty the cache. Gives host and device microseconds.
+void gatetune_time(ggml_backend_t backend, cudaGraphExec_t exec, void * flush, size_t flush_bytes, double * times_us) {
+    static cudaEvent_t start = nullptr, stop = nullptr;
+    if (!start) {
+        CUDA_CHECK(cudaEventCreate(&start));
+        CUDA_CHECK(cudaEventCreate(&stop));
+    }
+    cudaStream_t stream = context_of(backend).stream();
+    if (flush_bytes > 0) {
+        gatetune_read<<<2048, 256, 0, stream>>>((const int4 *) flush, flush_bytes/sizeof(int4), (int *) flush);
+    }
+    CUDA_CHECK(cudaStreamSynchronize(stream));
+
+    const auto before = std::chrono::steady_clock::now();
+    CUDA_CHECK(cudaEventRecord(start, stream));
+    CUDA_CHECK(cudaGraphLaunch(exec, stream));
+    CUDA_CHECK(cudaEventRecord(stop, stream));
+    CUDA_CHECK(cudaStreamSynchronize(stream));
+    times_us[0] = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - before).count();
+
+    float ms;
+    CUDA_CHECK(cudaEventElapsedTime(&ms, start, stop));
+    times_us[1] = 1e3*ms;
+}
+
+}

@@ -1,0 +1,74 @@
+"""Find the programs and CUDA files that building llama.cpp needs."""
+
+import os
+import re
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from search_spaces.errors import GatetuneError, InputError
+
+NATIVE = Path(__file__).parent / "native"
+INSTALL_BUILD_EXTRA = 'run `pip install ".[build]"` in the gatetune checkout'
+REMEDIES = {
+    "nvcc": "install NVIDIA's CUDA toolkit (12.4 or later) and put its bin folder on PATH",
+    "c++": "install a C++ compiler, such as with `apt install g++`",
+    "nm": "install binutils, such as with `apt install binutils`",
+    "cmake": INSTALL_BUILD_EXTRA,
+    "ninja": INSTALL_BUILD_EXTRA,
+}
+
+
+def find_program(name: str) -> str | None:
+    """Look beside this Python first, where pip puts CMake and Ninja, and in CUDA's usual places last."""
+    cuda = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    folders = [str(Path(sys.executable).parent), os.environ.get("PATH", ""), *(f"{home}/bin" for home in cuda if home)]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def need_program(name: str) -> str:
+    path = find_program(name)
+    if path is None:
+        raise GatetuneError(f"{name} was not found; {REMEDIES[name]}")
+    return path
+
+
+def compute_capability(arch: str) -> int:
+    """`sm_90` as ggml counts it: 900."""
+    match = re.fullmatch(r"sm_([1-9]\d{1,2})", arch)
+    if not match:
+        raise InputError(f"{arch!r} is not a CUDA architecture; write it like sm_90")
+    return int(match[1]) * 10
+
+
+def find_cuda_file(pattern: str) -> Path | None:
+    """A header or library, by a pattern such as `include/nvml.h`, in nvcc's toolkit or in NVIDIA's pip packages."""
+    nvcc = find_program("nvcc")
+    roots = [Path(nvcc).resolve().parents[1]] if nvcc else []
+    roots += [Path("/usr/local/cuda"), *(root for entry in sys.path for root in sorted(Path(entry).glob("nvidia/*")))]
+    patterns = [pattern, pattern.replace("lib/", "lib64/"), pattern.replace("lib/", "lib/*-linux-gnu/")]
+    found = (path for root in [*roots, Path("/usr")] for each in patterns for path in sorted(root.glob(each)))
+    return next(found, None)
+
+
+def need_cuda_file(pattern: str) -> Path:
+    path = find_cuda_file(pattern)
+    if path is None:
+        raise GatetuneError(f"CUDA's {Path(pattern).name} was not found; {INSTALL_BUILD_EXTRA}")
+    return path
+
+
+@dataclass(frozen=True)
+class Cublas:
+    """cuBLAS for whole models. Builds record no path to it, so that they can be moved."""
+
+    libraries: tuple[Path, ...]
+
+    @classmethod
+    def find(cls) -> "Cublas":
+        return cls(tuple(need_cuda_file(f"lib/{name}.so.[0-9][0-9]") for name in ("libcublas", "libcublasLt")))
+
+    def library_path(self) -> str:
+        """A value for LD_LIBRARY_PATH."""
+        return os.pathsep.join(filter(None, [str(self.libraries[0].parent), os.environ.get("LD_LIBRARY_PATH")]))

@@ -1,0 +1,121 @@
+"""An OpenCL device: building kernels, memory, and timing plain enqueues."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from kernels.devices import Device, opencl_handles
+from kernels.reference import Bytes
+from search_spaces.results import Conditions, Timing
+
+COLD_FACTOR = 4
+# NVIDIA's OpenCL reports 4 MB for a 60 MB cache, so no GPU is believed to have less than this.
+_LEAST_GPU_CACHE = 128 << 20
+_LEAST_CPU_CACHE = 32 << 20
+
+
+class BuildError(Exception):
+    """The first error that the compiler printed."""
+
+
+class Enqueue(NamedTuple):
+    """A kernel with its arguments already set, so that timing it costs one call."""
+
+    kernel: Any
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+
+
+class Queue:
+    def __init__(self, device: Device) -> None:
+        self.handle = opencl_handles()[device.index]
+        self.context = cl.Context([self.handle])
+        self.queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        self._programs: dict[tuple[str, tuple[str, ...]], Any] = {}
+
+        shares_memory = device.is_gpu and "Adreno" in device.name
+        self.cache_bytes = max(device.cache_bytes, _LEAST_GPU_CACHE if device.is_gpu and not shares_memory else _LEAST_CPU_CACHE)
+        self.cold_bytes: int = min(COLD_FACTOR * self.cache_bytes, self.handle.max_mem_alloc_size)
+        self.alignment: int = max(self.handle.mem_base_addr_align // 8, 256)
+        self._python_us = self._python_cost_us()
+
+    def buffer(self, size: int) -> Any:
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+
+    def write(self, buffer: Any, data: NDArray[Any], offset: int = 0) -> None:
+        cl.enqueue_copy(self.queue, buffer, np.ascontiguousarray(data), dst_offset=offset)
+
+    def read(self, buffer: Any, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        cl.enqueue_copy(self.queue, data, buffer)
+        return data
+
+    def program(self, source: str, options: Sequence[str]) -> Any:
+        key = source, tuple(options)
+        if key not in self._programs:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self._programs[key] = cl.Program(self.context, source).build(list(options))
+            except cl.Error as error:
+                lines = [line.strip() for line in str(error).splitlines()]
+                raise BuildError(next((line for line in lines[1:] if "error" in line), lines[0])) from None
+        return self._programs[key]
+
+    def prepare(
+        self, program: Any, name: str, arguments: Sequence[Any], groups: Sequence[int], group_size: Sequence[int]
+    ) -> Enqueue:
+        kernel = cl.Kernel(program, name)
+        for index, argument in enumerate(arguments):
+            kernel.set_arg(index, np.int32(argument) if isinstance(argument, int) else argument)
+        return Enqueue(kernel, tuple(n * size for n, size in zip(groups, group_size, strict=True)), tuple(group_size))
+
+    def run(self, enqueues: Sequence[Enqueue], repeats: int = 1) -> Timing:
+        """The time of one of the `repeats` ops that the enqueues make up, less Python's own cost."""
+        enqueue, queue = cl.enqueue_nd_range_kernel, self.queue
+        start = time.perf_counter()
+        events = [enqueue(queue, *each) for each in enqueues]
+        queue.finish()
+        host_us = (time.perf_counter() - start) * 1e6
+        device_us = sum(event.profile.end - event.profile.start for event in events) / 1e3
+        # Python's cost is hidden whenever the device is the slower of the two, hence the floor.
+        return Timing(max(host_us - self._python_us * len(enqueues), device_us) / repeats, device_us / repeats)
+
+    def conditions(self) -> Conditions:
+        return {
+            "bandwidth_gb_s": round(self._copy_bandwidth_gb_s(), 1),
+            "cache_mib": self.cache_bytes >> 20,
+            "launch_us": round(self._launch_us(), 1),
+            "python_us": round(self._python_us, 2),
+        }
+
+    def _python_cost_us(self) -> float:
+        """The loop of `run`, on a call into the same bindings that gives the driver no work."""
+        calls, ask, times = [(cl.command_queue_info.PROPERTIES,)] * 200, self.queue.get_info, []
+        for _ in range(5):
+            start = time.perf_counter()
+            _ = [ask(*each) for each in calls]
+            times.append(time.perf_counter() - start)
+        return min(times) / len(calls) * 1e6
+
+    def _launch_us(self) -> float:
+        program = self.program("__kernel void nothing(__global int * flag) {}", ())
+        flag = self.buffer(4)
+        enqueues = [self.prepare(program, "nothing", [flag], [1], [1])] * 32
+        return min(self.run(enqueues, len(enqueues)).time_us for _ in range(5))
+
+    def _copy_bandwidth_gb_s(self) -> float:
+        """Bytes read and written."""
+        size = self.cold_bytes // 2
+        source, target = self.buffer(size), self.buffer(size)
+        self.write(source, np.ones(size, np.uint8))
+        times = []
+        for _ in range(4):
+            start = time.perf_counter()
+            cl.enqueue_copy(self.queue, target, source).wait()
+            times.append(time.perf_counter() - start)
+        return 2 * size / min(times) / 1e9

@@ -1,0 +1,70 @@
+"""Random quantized weights, and how far an output may be from its float64 reference."""
+
+from collections.abc import Callable
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from search_spaces.weight_types import WEIGHT_TYPES
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float64]
+Dequantize = Callable[[Bytes], NDArray[np.float32]]
+
+# As float32 this byte makes NaN, and as int32 -1, so no output keeps it by chance.
+POISON = 0xFF
+GUARD_BYTES = 4096
+WEIGHT_RMS = 0.03
+
+
+def gguf_dequantizer(weight_type: str) -> Dequantize | None:
+    """The `gguf` package's dequantizer, which shares no code with any kernel, if it has one for the type."""
+
+    def dequantize(blocks: Bytes) -> NDArray[np.float32]:
+        with np.errstate(all="ignore"):
+            return np.asarray(gguf.dequantize(blocks, gguf.GGMLQuantizationType[weight_type]), np.float32)
+
+    try:
+        dequantize(np.zeros((1, WEIGHT_TYPES[weight_type].block_bytes), np.uint8))
+    except (KeyError, NotImplementedError):
+        return None
+    return dequantize
+
+
+def random_blocks(weight_type: str, count: int, rng: np.random.Generator, dequantize: Dequantize) -> Bytes:
+    """Blocks of random bytes that decode to finite weights of a usual size. This needs no knowledge of the layout."""
+    kept: list[Bytes] = []
+    while sum(map(len, kept)) < count:
+        blocks = rng.integers(0, 256, (4096, WEIGHT_TYPES[weight_type].block_bytes), dtype=np.uint8)
+        with np.errstate(all="ignore"):
+            values = dequantize(blocks).astype(np.float64)
+            spread = values.std(axis=1)
+            usual = (spread > WEIGHT_RMS / 2) & (spread < WEIGHT_RMS * 2) & (np.abs(values.mean(axis=1)) < spread)
+        kept.append(blocks[usual])
+    return np.concatenate(kept)[:count]
+
+
+class Expected:
+    """A reference output, ready to be compared with many arms."""
+
+    def __init__(self, values: Floats) -> None:
+        self._values = values.astype(np.float32).ravel()
+        self._norm = float(np.sqrt(np.mean(np.square(values)))) or 1.0
+
+    def error(self, output: NDArray[np.generic]) -> float:
+        """The relative distance, or an eighth of the worst element's where that is more, so one bad row shows."""
+        with np.errstate(all="ignore"):
+            distance = np.abs(output.astype(np.float32, copy=False).ravel() - self._values)
+            overall = np.sqrt(np.mean(np.square(distance))) / self._norm
+            worst = np.max(distance / (np.abs(self._values) + self._norm))
+        return float(max(overall, worst / 8)) if np.isfinite(overall) else float("inf")
+
+
+def fault_of(error: float, tolerance: float, guard: Bytes) -> str:
+    """What is wrong with an output, or nothing."""
+    if (guard != POISON).any():
+        return "it wrote past the end of its output"
+    if not np.isfinite(error):
+        return "its output is unwritten or not finite"
+    return f"its error is {error:.2g}, over {tolerance:g}" if error > tolerance else ""

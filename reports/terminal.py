@@ -1,0 +1,153 @@
+"""One table as a report that fits 80 columns. Colour only repeats what the words say."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table as Grid
+from rich.text import Text
+
+from reports.summary import HEADLINE_BATCH, model_gains
+from reports.text import printable
+from search_spaces.table import Crossover, Rule, Table, describe_when
+from search_spaces.work import show
+
+_STYLES = {"changed": "green", "undecided": "yellow", "masked": "dim", "kept": ""}
+_CONDITIONS = {
+    "bandwidth_gb_s": "copy bandwidth {} GB/s",
+    "cache_mib": "cache {} MiB",
+    "launch_us": "{} us a launch",
+    "python_us": "{} us of Python a launch",
+    "sm_clock_mhz": "SM clock {} MHz",
+    "memory_clock_mhz": "memory clock {} MHz",
+    "temperature_c": "{} C",
+    "power_limit_w": "power limit {} W",
+    "effort": "{} search",
+    "checks": "{} checks",
+    "samples": "{} samples",
+    "rounds_set_aside": "{} rounds set aside for drift",
+}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that rich reads no markup in."""
+    return Text(printable(text), style)
+
+
+def grid(columns: Sequence[str], rows: Iterable[Sequence[str | Text]], right: int = 99) -> Grid:
+    """Columns from `right` on are aligned to the right."""
+    result = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
+    for index, name in enumerate(columns):
+        result.add_column(plain(name), justify="right" if index >= right else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return result
+
+
+def section(title: str, *parts: RenderableType) -> Group:
+    return Group("", plain(title, "bold"), *parts)
+
+
+def report(table: Table, source: str = "") -> Group:
+    return Group(*_heading(table, source), *_gates(table), *_crossovers(table), *_problems(table), *_gains(table))
+
+
+def brief(table: Table) -> Group:
+    """The changes and the gains, for the end of a tune."""
+    return Group(*_heading(table, ""), *_gates(table, len(table.rules) > 24), *_problems(table), *_gains(table))
+
+
+def describe_conditions(table: Table) -> list[str]:
+    parts = [_CONDITIONS.get(name, name + " {}").replace("{}", str(value)) for name, value in table.conditions.items()]
+    return parts + ([f"noise floor {table.noise_floor:.2%}"] if table.noise_floor is not None else [])
+
+
+def _heading(table: Table, source: str) -> Iterator[Text]:
+    driver = f", driver {table.driver}" if table.driver else ""
+    yield plain(f"{table.device} ({table.arch}{driver})", "bold")
+    kernels = " ".join(filter(None, [table.kernels, table.revision]))
+    yield plain(f"Kernels: {', '.join(filter(None, [kernels, table.compiler]))}")
+    yield plain(f"Origin: {' '.join(filter(None, [table.origin, table.date]))}{f', from {source}' if source else ''}")
+    if conditions := describe_conditions(table):
+        yield plain(f"Conditions: {', '.join(conditions)}")
+    yield from map(plain, table.notes)
+
+
+def _gates(table: Table, changed_only: bool = False) -> Iterator[Group]:
+    for gate in table.gates:
+        rules = [rule for rule in (table.changed if changed_only else table.rules) if rule.gate == gate.name]
+        if rules:
+            yield section(gate.name, *_rule_lines(rules))
+
+
+def _rule_lines(rules: Sequence[Rule]) -> Iterator[RenderableType]:
+    """A line for each rule, and under it the reason, which would not fit beside it."""
+    rows = [("type", "when", "shipped", "tuned", "gain (95% interval)", "verdict"), *map(_rule_cells, rules)]
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    if max(map(len, lines)) > 80:
+        lines = [" ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    yield plain(lines[0], "underline")
+    for rule, line in zip(rules, lines[1:], strict=True):
+        yield plain(line, _STYLES[rule.verdict])
+        if why := _why(rule):
+            yield Padding(plain(why, "dim"), (0, 0, 0, 4), expand=False)
+
+
+def _rule_cells(rule: Rule) -> tuple[str, ...]:
+    changed = rule.verdict == "changed"
+    gain = describe_gain(rule.gain, rule.interval) if changed else ""
+    verdict = rule.verdict + (", verified" if rule.verified else ", kernel-only") * changed
+    when = describe_when(rule.when).replace("batch ", "n=").replace(", rows", " rows")
+    return rule.type or "all", when, show(rule.shipped), show(rule.value), gain, verdict
+
+
+def describe_gain(gain: float | None, interval: tuple[float, float] | None) -> str:
+    return "" if gain is None else f"{gain:.3f}" + (" ({:.3f}-{:.3f})".format(*interval) if interval else "")
+
+
+def _why(rule: Rule) -> str:
+    if rule.verdict == "changed" or rule.tried is None:
+        return rule.reason
+    tried = f"tried {show(rule.tried)}, {describe_gain(rule.gain, rule.interval)}".rstrip(", ")
+    return f"{tried}: {rule.reason}" if rule.reason else tried
+
+
+def _crossovers(table: Table) -> Iterator[Group]:
+    groups: dict[tuple[str, str, str], list[Crossover]] = {}
+    for each in table.crossovers:
+        groups.setdefault((each.gate, each.route, each.other), []).append(each)
+    kinds = {gate.name: gate.kind for gate in table.gates}
+    for (gate, route, other), crossovers in groups.items():
+        batches = sorted({batch for each in crossovers for batch in each.speedup})
+        is_max = kinds.get(gate) == "max"
+        rows = [
+            [each.type, *(f"{each.speedup[b]:.2f}" if b in each.speedup else "" for b in batches)]
+            + [str(each.last_win)] * is_max
+            for each in crossovers
+        ]
+        columns = ["type", *map(str, batches), *["wins up to"] * is_max]
+        yield section(f"Crossover for {gate}: speed of {route} over {other}, by batch", grid(columns, rows, right=1))
+
+
+def _problems(table: Table) -> Iterator[Group]:
+    if table.failures:
+        lines = (plain(f"{each.arm}: {each.status} on {each.detail}", "red") for each in table.failures)
+        yield section("Arms that failed, and so could not win", *lines)
+    elif table.origin == "measured":
+        yield Group("", plain("Every arm that ran passed its numerical check."))
+    if table.skipped:
+        yield section("Skipped", *(plain(f"{gate}: {why}") for gate, why in table.skipped.items()))
+
+
+def _gains(table: Table) -> Iterator[Group]:
+    if summaries := model_gains(table):
+        batches = sorted({batch for each in summaries for batch in each.by_batch})[:HEADLINE_BATCH]
+        rows = [
+            [each.model, *(f"{each.by_batch[b]:.2f}" if b in each.by_batch else "" for b in batches),
+             f"{each.overall:.3f}", f"{each.worst.gain:.3f}"]
+            for each in summaries
+        ]  # fmt: skip
+        title = "Gain in the timed ops by model and batch, as a geometric mean over types"
+        yield section(title, grid(["model", *map(str, batches), "all", "worst"], rows, right=1))

@@ -1,0 +1,13 @@
+"""The errors that reach users. Each message is one line that names the cause and the remedy."""
+
+
+class GatetuneError(Exception):
+    """The work could not be done. The command line exits with 1."""
+
+    exit_status = 1
+
+
+class InputError(GatetuneError):
+    """An argument or a file is wrong. The command line exits with 2."""
+
+    exit_status = 2

@@ -1,0 +1,118 @@
+"""Read a GGUF file's tensor list, and nothing past its header.
+
+The `gguf` package's reader maps every tensor and decodes the vocabulary, so it is slow and needs the whole file.
+"""
+
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from search_spaces.errors import InputError
+from search_spaces.weight_types import WEIGHT_TYPES
+
+MAX_HEADER_BYTES = 256 << 20
+MAX_ENTRIES = 1 << 16
+MAX_ARRAY_ITEMS = 1 << 23
+MAX_DIMENSION = 1 << 24
+MAX_NESTING = 4
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_TYPE_NAMES = {block.number: name for name, block in WEIGHT_TYPES.items()}
+
+
+class Tensor(NamedTuple):
+    """`shape` is in ggml's order: cols, rows, experts."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Header:
+    integers: dict[str, int]
+    tensors: list[Tensor]
+
+
+def read_header(path: Path) -> Header:
+    """The header of one file, or of all the parts of a split model."""
+    split = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
+    count = int(split[2]) if split else 0
+    parts = [path.with_name(f"{split[1]}-{n:05}-of-{split[2]}.gguf") for n in range(1, count + 1)] if split else []
+    header = Header({}, [])
+    for part in parts or [path]:
+        try:
+            with part.open("rb") as file:
+                _Reader(file).read_into(header)
+        except OSError as error:
+            raise InputError(f"cannot read {part}: {error.strerror}; check the path") from None
+        except ValueError as error:
+            raise InputError(f"{part} is not a usable GGUF file: {error}; download or convert it again") from None
+    return header
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._left = MAX_HEADER_BYTES
+
+    def read_into(self, header: Header) -> None:
+        if self._bytes(4) != b"GGUF":
+            raise ValueError("it does not start with GGUF")
+        if (version := self._number("I")) not in (2, 3):
+            raise ValueError(f"its version is {version}, not little-endian 2 or 3")
+        tensors, keys = self._count("Q", MAX_ENTRIES), self._count("Q", MAX_ENTRIES)
+        for _ in range(keys):
+            key, value = self._text(), self._value(self._number("I"), 0)
+            if isinstance(value, int):
+                header.integers[key] = value
+        header.tensors.extend(self._tensor() for _ in range(tensors))
+
+    def _tensor(self) -> Tensor:
+        name = self._text()
+        shape = tuple(self._count("Q", MAX_DIMENSION) for _ in range(self._count("I", 4)))
+        number = self._number("I")
+        self._number("Q")
+        weight_type = _TYPE_NAMES.get(number, f"type {number}")
+        if 0 in shape or (shape and weight_type in WEIGHT_TYPES and shape[0] % WEIGHT_TYPES[weight_type].block_values):
+            raise ValueError(f"tensor {name!r} has the shape {shape}, which {weight_type} blocks cannot fill")
+        return Tensor(name, weight_type, shape)
+
+    def _value(self, kind: int, depth: int) -> object:
+        if kind in _SCALARS:
+            return self._number(_SCALARS[kind])
+        if kind == _STRING:
+            return self._bytes(self._number("Q"))
+        if kind != _ARRAY or depth == MAX_NESTING:
+            raise ValueError("a value has an unknown type or is nested too deeply")
+        item, count = self._number("I"), self._count("Q", MAX_ARRAY_ITEMS)
+        if item in _SCALARS:
+            self._bytes(count * struct.calcsize(_SCALARS[item]))
+        else:
+            for _ in range(count):
+                self._value(item, depth + 1)
+        return None
+
+    def _text(self) -> str:
+        return self._bytes(self._number("Q")).decode(errors="replace")
+
+    def _count(self, code: str, limit: int) -> int:
+        if (count := self._number(code)) > limit:
+            raise ValueError(f"it declares a count of {count}, over the limit of {limit}")
+        return count
+
+    def _number(self, code: str) -> int:
+        number: int = struct.unpack(f"<{code}", self._bytes(struct.calcsize(code)))[0]
+        return number
+
+    def _bytes(self, size: int) -> bytes:
+        self._left -= size
+        if self._left < 0:
+            raise ValueError(f"its header is over {MAX_HEADER_BYTES >> 20} MiB")
+        data = self._file.read(size)
+        if len(data) < size:
+            raise ValueError("its header is cut short")
+        return data

@@ -1,0 +1,199 @@
+"""Gates, routes and the search space that holds them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import product
+from typing import Literal, Self
+
+from search_spaces.errors import InputError
+from search_spaces.work import Arm, Case, Value
+
+Axis = Literal["batch", "rows", "cols", "experts"]
+AXES: tuple[Axis, ...] = ("batch", "rows", "cols", "experts")
+Range = tuple[int | None, int | None]
+When = dict[Axis, Range]
+
+
+def holds(when: When, case: Case) -> bool:
+    """Whether the case lies in every range. Ranges are inclusive, and None is an open end."""
+    for axis, (low, high) in when.items():
+        at = getattr(case, axis)
+        if (low is not None and at < low) or (high is not None and at > high):
+            return False
+    return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """A gate's value on some cases. With no type, it holds for all types."""
+
+    gate: str
+    type: str | None = None
+    when: When = field(default_factory=dict)
+    value: Value
+
+    def covers(self, gate: str, case: Case) -> bool:
+        return self.gate == gate and self.type in (None, case.type) and holds(self.when, case)
+
+
+def look_up(settings: Iterable[Setting], gate: str, case: Case) -> Value:
+    """The value of the first setting that covers the case."""
+    for setting in settings:
+        if setting.covers(gate, case):
+            return setting.value
+    raise KeyError(f"{gate} has no value for {case}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate:
+    """One decision in dispatch code.
+
+    A `max` gate sends batches up to its value to its route, and a `min` gate those from its value on (0: none).
+    A `choice` shapes the kernel on `routes`, for `ops`; empty means all.
+    """
+
+    name: str
+    about: str = ""
+    kind: Literal["choice", "max", "min"] = "choice"
+    values: tuple[Value, ...]
+    # What a rule may depend on. Every gate may depend on type.
+    per: tuple[Literal["batch", "experts"], ...] = ()
+    # The one shape condition that a rule may add: it holds `from` a row count on, or `up_to` one.
+    rows: Literal["from", "up_to"] | None = None
+    routes: tuple[str, ...] = ()
+    ops: tuple[str, ...] = ()
+    # Gates with one knob name take their values together.
+    knob: str = ""
+    # Try this gate only while all others are as shipped.
+    alone: bool = False
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in AXES if axis in self.per or (axis == "rows" and self.rows))
+
+    def admits(self, value: Value, batch: int) -> bool:
+        """Whether a cutoff of this value sends the batch to its route."""
+        return batch <= int(value) if self.kind == "max" else 0 < int(value) <= batch
+
+    def shapes(self, route: str, op: str) -> bool:
+        return self.kind == "choice" and _among(route, self.routes) and _among(op, self.ops)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    """A kernel that dispatch may pick. It tries routes in order; one with no cutoff takes all that is left."""
+
+    name: str
+    cutoff: str | None = None
+    ops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Knob:
+    """Gates that take their values together, with the tuples of values to try."""
+
+    name: str
+    gates: tuple[Gate, ...]
+    options: tuple[tuple[Value, ...], ...]
+
+    @property
+    def lead(self) -> Gate:
+        """The gate that speaks for all: they share kind, routes, ops and what they depend on."""
+        return self.gates[0]
+
+    def settings(self, option: tuple[Value, ...]) -> dict[str, Value]:
+        return {gate.name: value for gate, value in zip(self.gates, option, strict=True)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Space:
+    """What can be tuned in one set of kernels on one device."""
+
+    gates: tuple[Gate, ...]
+    routes: tuple[Route, ...]
+    # What an unknown device gets, and where this device differs from that.
+    generic: tuple[Setting, ...]
+    shipped: tuple[Setting, ...] = ()
+    # A knob named here tries these tuples, not every combination of its gates' values.
+    options: dict[str, tuple[tuple[Value, ...], ...]] = field(default_factory=dict)
+    # Gates that dispatch obeys but that this run leaves as shipped, and gates that these kernels lack, with why.
+    fixed: tuple[str, ...] = ()
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def by_name(self) -> dict[str, Gate]:
+        return {gate.name: gate for gate in self.gates}
+
+    @cached_property
+    def knobs(self) -> tuple[Knob, ...]:
+        members: dict[str, list[Gate]] = {}
+        for gate in self.gates:
+            if gate.name not in self.fixed:
+                members.setdefault(gate.knob or gate.name, []).append(gate)
+        return tuple(
+            Knob(name, tuple(gates), self.options.get(name, tuple(product(*(gate.values for gate in gates)))))
+            for name, gates in members.items()
+        )
+
+    @cached_property
+    def _shipped_values(self) -> dict[Case, dict[str, Value]]:
+        return {}
+
+    def shipped_values(self, case: Case) -> Mapping[str, Value]:
+        if case not in self._shipped_values:
+            settings = [setting for setting in self.shipped + self.generic if setting.type in (None, case.type)]
+            self._shipped_values[case] = {gate.name: look_up(settings, gate.name, case) for gate in self.gates}
+        return self._shipped_values[case]
+
+    def routes_for(self, op: str) -> list[Route]:
+        return [route for route in self.routes if _among(op, route.ops)]
+
+    def admitted(self, values: Mapping[str, Value], case: Case) -> list[str]:
+        """The routes that the cutoffs let the case try, in order."""
+        return [
+            route.name
+            for route in self.routes_for(case.op)
+            if route.cutoff is None or self.by_name[route.cutoff].admits(values[route.cutoff], case.batch)
+        ]
+
+    def reaches(self, gate: Gate, op: str) -> bool:
+        return any(route.cutoff == gate.name or gate.shapes(route.name, op) for route in self.routes_for(op))
+
+    def arm_for(self, route: str, settings: Mapping[str, Value], case: Case) -> Arm:
+        """The arm that runs `route` on the case: it keeps the knobs that reach the case and differ from shipped."""
+        shipped = self.shipped_values(case)
+        kept: dict[str, Value] = {}
+        for knob in self.knobs:
+            if knob.lead.shapes(route, case.op):
+                values = {gate.name: settings.get(gate.name, shipped[gate.name]) for gate in knob.gates}
+                if any(value != shipped[name] for name, value in values.items()):
+                    kept |= values
+        return Arm.of(route, kept)
+
+    def only(self, names: Iterable[str]) -> Self:
+        """This space with just the named gates, and those that share their knobs, left to tune."""
+        names = list(names)
+        for name in names:
+            if name not in self.by_name:
+                why = self.skipped.get(name, "these kernels have no such gate")
+                raise InputError(f"cannot tune {name!r}: {why}; choose from {', '.join(self.by_name)}")
+        knobs = {self.by_name[name].knob or name for name in names}
+        fixed = tuple(gate.name for gate in self.gates if (gate.knob or gate.name) not in knobs)
+        return replace(self, fixed=fixed) if names else self
+
+    def without(self, reasons: Mapping[str, str]) -> Self:
+        """This space for kernels that lack some gates. A route goes with a `min` gate, which is all that calls it."""
+        gone = {name for name in reasons if self.by_name[name].kind == "min"}
+        return replace(
+            self,
+            gates=tuple(gate for gate in self.gates if gate.name not in reasons),
+            routes=tuple(route for route in self.routes if route.cutoff not in gone),
+            generic=tuple(setting for setting in self.generic if setting.gate not in reasons),
+            shipped=tuple(setting for setting in self.shipped if setting.gate not in reasons),
+            skipped={**self.skipped, **reasons},
+        )
+
+
+def _among(name: str, names: tuple[str, ...]) -> bool:
+    return not names or name in names

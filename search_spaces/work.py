@@ -1,0 +1,87 @@
+"""Cases, workloads and arms: what is run, how often, and with which settings."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+Value = bool | int | str
+
+# The ops of a model. `matmul_add` and `glu` are the groups that an engine may fuse into one launch.
+DENSE_OPS = ("matmul", "matmul_add", "glu", "lm_head")
+EXPERT_OPS = ("expert_glu", "expert_matmul")
+ROUTER_OP = "topk"
+ROUTER_TYPE = "F32"
+# The `quant` of a model whose tensors have several types.
+MIXED = "mixed"
+
+
+class Case(NamedTuple):
+    """One piece of work. `used` of `experts` matrices serve each token; both are 0 for dense ops."""
+
+    op: str
+    type: str
+    rows: int
+    cols: int
+    batch: int
+    experts: int = 0
+    used: int = 0
+
+    def __str__(self) -> str:
+        shape = f" {self.rows}x{self.cols}" if self.rows else ""
+        experts = f" {self.used} of {self.experts} experts" if self.experts else ""
+        return f"{self.op} {self.type}{shape}{experts} batch {self.batch}"
+
+
+class Use(NamedTuple):
+    """A model runs a case `per_step` times for each batch of tokens. `quant` tells apart the builds of one model."""
+
+    model: str
+    quant: str
+    case: Case
+    per_step: float
+
+
+Workload = tuple[Use, ...]
+
+
+def cases_of(workload: Workload) -> list[Case]:
+    return sorted({use.case for use in workload})
+
+
+@dataclass(frozen=True, order=True)
+class Arm:
+    """A forced route, with the gates that differ from shipped. `SHIPPED` forces nothing."""
+
+    route: str
+    settings: tuple[tuple[str, Value], ...] = ()
+
+    @classmethod
+    def of(cls, route: str, settings: Mapping[str, Value] | None = None) -> Self:
+        return cls(route, tuple(sorted((settings or {}).items())))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        route, settings = json.loads(text)
+        return cls.of(route, settings)
+
+    @property
+    def text(self) -> str:
+        """The stored form, which `parse` reads."""
+        return json.dumps([self.route, dict(self.settings)])
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.route in (SHIPPED.route, SHIPPED_AGAIN.route)
+
+    def __str__(self) -> str:
+        return " ".join([self.route, *(f"{gate}={show(value)}" for gate, value in self.settings)])
+
+
+SHIPPED = Arm("shipped")
+# Shipped under a second name, prepared and timed on its own. The pair gives the noise floor.
+SHIPPED_AGAIN = Arm("shipped-again")
+
+
+def show(value: Value) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,42 @@
+"""gatetune's public API. Names load on first use, so that the command line starts quickly."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from search_spaces.errors import GatetuneError, InputError
+    from search_spaces.table import Rule, Table
+    from tuner.exporting import export
+    from tuner.progress import Listener
+    from tuner.results import import_files, load_table, samples
+    from tuner.tuning import build, tune
+
+__all__ = [
+    "GatetuneError",
+    "InputError",
+    "Listener",
+    "Rule",
+    "Table",
+    "build",
+    "export",
+    "import_files",
+    "load_table",
+    "samples",
+    "tune",
+]
+
+_HOMES = {
+    "search_spaces.errors": ("GatetuneError", "InputError"),
+    "search_spaces.table": ("Rule", "Table"),
+    "tuner.exporting": ("export",),
+    "tuner.progress": ("Listener",),
+    "tuner.results": ("import_files", "load_table", "samples"),
+    "tuner.tuning": ("build", "tune"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'tuner' has no attribute {name!r}")

@@ -1,0 +1,113 @@
+"""The arms that one type's trials can try, and how they map to Optuna's parameters."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+
+import optuna
+
+from search_spaces.space import Knob, Space
+from search_spaces.work import Arm, Case, Value, show
+
+AS_SHIPPED = "shipped"
+
+
+class Arms:
+    """Cutoffs are no parameters: deciding derives them from the timings of forced routes."""
+
+    def __init__(self, space: Space, cases: Sequence[Case]) -> None:
+        self._space, self._cases = space, cases
+        ops = {case.op for case in cases}
+        self.routes = list(dict.fromkeys(r.name for r in space.routes if any(r in space.routes_for(op) for op in ops)))
+        self._knobs = {
+            route: sorted(
+                (knob for knob in space.knobs if any(self._shapes(knob, route, op) for op in ops)),
+                key=lambda knob: knob.lead.alone,
+            )
+            for route in self.routes
+        }
+
+    def count(self) -> int:
+        """An upper bound that is cheap to work out."""
+        return sum(
+            prod(len(self._options(knob)) + 1 for knob in knobs if not knob.lead.alone)
+            + sum(len(self._options(knob)) for knob in knobs if knob.lead.alone)
+            for knobs in self._knobs.values()
+        )
+
+    def plain(self) -> list[Arm]:
+        return [Arm(route) for route in self.routes]
+
+    def every(self) -> list[Arm]:
+        """The plain routes, then each variant that some case runs in full, those with fewer changes first."""
+        variants = (arm for route in self.routes for arm in self._variants(route))
+        used = [arm for arm in variants if arm.settings and any(self.on(arm, case) == arm for case in self._cases)]
+        return self.plain() + sorted(used, key=lambda arm: len(self.knobs_of(arm)))
+
+    def on(self, arm: Arm, case: Case) -> Arm | None:
+        """The arm as the case sees it, or None if its route never takes such a case."""
+        for route in self._space.routes_for(case.op):
+            gate = self._space.by_name[route.cutoff] if route.cutoff else None
+            if route.name == arm.route and (not gate or any(gate.admits(value, case.batch) for value in gate.values)):
+                return self._space.arm_for(arm.route, dict(arm.settings), case)
+        return None
+
+    def knobs_of(self, arm: Arm) -> list[Knob]:
+        return [knob for knob in self._knobs[arm.route] if knob.lead.name in dict(arm.settings)]
+
+    def suggest(self, trial: optuna.Trial) -> Arm:
+        """Let the trial's sampler choose an arm."""
+        route = str(trial.suggest_categorical("route", self.routes))
+        settings: dict[str, Value] = {}
+        for knob in self._knobs[route]:
+            if knob.lead.alone and settings:
+                break
+            if self._is_listed(knob):
+                labels = {_label(option): option for option in knob.options}
+                option = labels.get(str(trial.suggest_categorical(knob.name, [AS_SHIPPED, *labels])))
+            else:
+                option = tuple(_suggest_value(trial, gate.name, gate.values) for gate in knob.gates)
+            if option is not None and not self._is_shipped(knob, option):
+                settings |= knob.settings(option)
+        return Arm.of(route, settings)
+
+    def parameters(self, arm: Arm) -> dict[str, Value]:
+        """The parameters for which `suggest` gives this arm."""
+        parameters: dict[str, Value] = {"route": arm.route}
+        settings = {**self._space.shipped_values(self._cases[0]), **dict(arm.settings)}
+        for knob in self._knobs[arm.route]:
+            option = tuple(settings[gate.name] for gate in knob.gates)
+            if self._is_listed(knob):
+                parameters[knob.name] = _label(option) if knob in self.knobs_of(arm) else AS_SHIPPED
+            else:
+                parameters |= knob.settings(option)
+        return parameters
+
+    def _variants(self, route: str) -> Iterator[Arm]:
+        crossed = [knob for knob in self._knobs[route] if not knob.lead.alone]
+        for parts in product(*([{}, *map(knob.settings, self._options(knob))] for knob in crossed)):
+            yield Arm.of(route, {name: value for part in parts for name, value in part.items()})
+        for knob in (knob for knob in self._knobs[route] if knob.lead.alone):
+            yield from (Arm.of(route, knob.settings(option)) for option in self._options(knob))
+
+    def _shapes(self, knob: Knob, route: str, op: str) -> bool:
+        return knob.lead.shapes(route, op) and any(each.name == route for each in self._space.routes_for(op))
+
+    def _options(self, knob: Knob) -> list[tuple[Value, ...]]:
+        return [option for option in knob.options if not self._is_shipped(knob, option)]
+
+    def _is_shipped(self, knob: Knob, option: tuple[Value, ...]) -> bool:
+        settings = knob.settings(option).items()
+        return all(self._space.shipped_values(case)[name] == value for case in self._cases for name, value in settings)
+
+    def _is_listed(self, knob: Knob) -> bool:
+        """Whether the knob is one parameter, with a label for shipped, because no tuple of values says shipped."""
+        return knob.name in self._space.options or len(self._options(knob)) == len(knob.options)
+
+
+def _label(option: tuple[Value, ...]) -> str:
+    return ",".join(map(show, option))
+
+
+def _suggest_value(trial: optuna.Trial, name: str, values: tuple[Value, ...]) -> Value:
+    return values[values.index(trial.suggest_categorical(name, values))]

@@ -1,0 +1,193 @@
+"""The command line. Each command parses, calls one function and prints; its imports wait until it runs."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from search_spaces.errors import GatetuneError, InputError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+app = typer.Typer(
+    help="Time a device's real GPU kernels and write the tables that choose between them.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Db = Annotated[
+    str | None,
+    typer.Option(metavar="PATH|URL", help="The database. Default: GATETUNE_DB, or a file in your data folder."),
+]
+DeviceOption = Annotated[
+    str | None, typer.Option(metavar="D", help="cuda:N, opencl:N, or a profile such as h100. Default: the first GPU.")
+]
+Source = Annotated[Path | None, typer.Option(metavar="DIR", help="A llama.cpp checkout. Default: the pinned release.")]
+Types = Annotated[
+    list[str] | None, typer.Option("--type", metavar="T", help="A weight type, or all. Default: eight common ones.")
+]
+Models = Annotated[
+    list[str] | None, typer.Option("--model", metavar="NAME|FILE", help="A catalogue model or a GGUF file.")
+]
+AllVariants = Annotated[
+    bool, typer.Option("--all-variants", help="Every mmvq geometry, with and without prefetch: 31 builds, not 13.")
+]
+
+
+def _show(renderable: "RenderableType") -> None:
+    from rich.console import Console
+
+    Console(markup=False, highlight=False, emoji=False).print(renderable)
+
+
+@app.command()
+def devices() -> None:
+    """List the devices that can be tuned."""
+    from kernels.devices import survey
+    from reports.terminal import grid, plain
+
+    found = survey()
+    rows = [(d.address, d.name, d.arch, f"{d.memory_bytes / 2**30:.0f} GiB", d.driver) for d in found.devices]
+    _show(grid(["device", "name", "arch", "memory", "driver"], rows))
+    for api, why in found.missing.items():
+        _show(plain(f"No {api} device: {why}"))
+
+
+@app.command()
+def doctor(db: Db = None) -> None:
+    """Say what is installed and what is missing."""
+    from reports.terminal import grid
+    from tuner.doctor import examine
+
+    findings = list(examine(db))
+    _show(grid(["what", "state", "detail"], findings))
+    raise typer.Exit(int(any(finding.state == "fault" for finding in findings)))
+
+
+@app.command()
+def tune(
+    device: DeviceOption = None,
+    kernels: Annotated[
+        str | None, typer.Option(metavar="K", help="llama.cpp, builtin or FILE.toml. Default: llama.cpp if it can run.")
+    ] = None,
+    source: Source = None,
+    gates: Annotated[list[str] | None, typer.Option("--gate", metavar="G", help="Tune only this gate.")] = None,
+    types: Types = None,
+    models: Models = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Fewer rounds; more rules may stay undecided.")] = False,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Time every arm on every case.")] = False,
+    all_variants: AllVariants = False,
+    budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Aim to end within this time.")] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="For the data, the shuffles and the sampler.")] = 0,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start a new run, where the default resumes.")] = False,
+    db: Db = None,
+) -> None:
+    """Time the kernels on a device and decide its gates."""
+    from reports.terminal import brief
+    from tuner import tuning
+    from tuner.console import ConsoleListener
+
+    with ConsoleListener() as listener:
+        table = tuning.tune(
+            device,
+            kernels=kernels,
+            source=source,
+            gates=gates or (),
+            types=types or (),
+            models=models or (),
+            quick=quick,
+            exhaustive=exhaustive,
+            all_variants=all_variants,
+            budget_s=budget,
+            seed=seed,
+            fresh=fresh,
+            db=db,
+            listener=listener,
+        )
+    _show(brief(table))
+
+
+@app.command()
+def build(
+    arch: Annotated[str, typer.Option(metavar="sm_NN", help="The CUDA architecture, such as sm_90.")],
+    source: Source = None,
+    types: Types = None,
+    all_variants: AllVariants = False,
+) -> None:
+    """Build llama.cpp's kernels into the cache. Needs no GPU."""
+    from tuner import tuning
+    from tuner.console import ConsoleListener
+
+    with ConsoleListener() as listener:
+        folder = tuning.build(arch, source=source, types=types or (), all_variants=all_variants, listener=listener)
+    typer.echo(folder)
+
+
+@app.command()
+def report(
+    device: Annotated[str | None, typer.Argument(help="DEVICE or DEVICE@RUN. Default: the latest run.")] = None,
+    db: Db = None,
+) -> None:
+    """Show a device's rules, crossovers and gains."""
+    from db.store import Store
+    from reports import terminal
+    from tuner.results import find
+
+    with Store(db, create=False) as store:
+        found = find(store, device)
+    _show(terminal.report(found.table, found.source))
+
+
+@app.command()
+def export(
+    devices: Annotated[list[str] | None, typer.Argument(help="Default: every device in the database.")] = None,
+    format: Annotated[str, typer.Option(metavar="F", help="header, json or bundle.")] = "header",
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
+    db: Db = None,
+) -> None:
+    """Write tables in a format that code or people can use."""
+    from tuner import exporting
+    from tuner.console import ConsoleListener
+
+    if format == "bundle" and output is None and sys.stdout.isatty():
+        raise InputError("a bundle is binary; name a file with -o")
+    with ConsoleListener() as listener:
+        content = exporting.export(devices or (), format=format, db=db, listener=listener)
+    if output is None:
+        typer.echo(content, nl=False)
+    else:
+        exporting.write_whole(output, content)
+
+
+@app.command("import")
+def import_(files: Annotated[list[Path], typer.Argument(help="Bundles.")], db: Db = None) -> None:
+    """Store results that were measured elsewhere."""
+    from reports.text import printable
+    from tuner.results import import_files
+
+    for line in import_files(files, db=db):
+        typer.echo(printable(line))
+
+
+def main() -> None:
+    # NumPy's idle threads would spin beside the kernels that a CPU is timing.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app(prog_name="gatetune")
+    except GatetuneError as error:
+        _fail(str(error), error.exit_status)
+    except OSError as error:
+        _fail(f"{error}; check the path, its permissions and the free disk space", 1)
+
+
+def _fail(message: str, status: int) -> None:
+    from reports.text import printable
+
+    typer.echo(f"gatetune: {printable(message)}", err=True)
+    sys.exit(status)

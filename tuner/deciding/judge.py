@@ -1,0 +1,98 @@
+"""Hold a proposed plan to the policy on rounds that played no part in choosing it."""
+
+import math
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from search_spaces.table import Verdict
+from tuner.deciding.plans import Board, Choice, Plan, Policy
+from tuner.deciding.propose import rules_of
+from tuner.forecast import SHIPPED_PATH, UNKNOWN, Cell, Paths
+from tuner.stats import Estimate
+
+# No harm is a one-sided claim.
+_HARM_CONFIDENCE = 0.95
+# A gain known this closely is settled, on whichever side of the bar it lies.
+_SETTLED = 1.01
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    gain: Estimate | None = None
+    reason: str = ""
+
+
+def harm_finding(cell: Cell, in_cell: Estimate, overall: Estimate | None, policy: Policy) -> Finding:
+    ratio = math.exp(in_cell.value)
+    if ratio < policy.no_harm and in_cell.bounds(_HARM_CONFIDENCE)[1] < 1:
+        return Finding("kept", overall, f"it slows {cell} to {ratio:.3f}")
+    return Finding("undecided", overall, f"too noisy to rule out harm to {cell}")
+
+
+def worth_finding(gain: Estimate, policy: Policy) -> Finding:
+    ratio, (low, high) = math.exp(gain.value), gain.bounds()
+    if ratio >= policy.worth_it and low > 1:
+        return Finding("changed", gain)
+    if high < policy.worth_it or high / ratio < _SETTLED:
+        return Finding("kept", gain, f"it gains under {policy.worth_it:g}" if low > 1 else "")
+    return Finding("undecided", gain, "too noisy to show a gain")
+
+
+def paths_to_time(board: Board, plan: Plan) -> dict[int, set[int]]:
+    """For each case, the paths that judging may need: those of the plan and of every part of it."""
+    needed: dict[int, set[int]] = {}
+    for slot, scope in board.scopes.items():
+        choices = board.in_effect(plan, slot)
+        for size in range(1, len(choices) + 1):
+            for part in combinations(choices, size):
+                for column, path in zip(scope.columns, board.paths(frozenset(part), scope), strict=True):
+                    if path not in (SHIPPED_PATH, UNKNOWN):
+                        needed.setdefault(int(column), set()).add(int(path))
+    return needed
+
+
+def judge(board: Board, plan: Plan, policy: Policy, refused: dict[Choice, Finding] | None = None) -> dict[Choice, Finding]:
+    """A finding for every choice. Those that fail go one at a time, since each changes what the rest are worth."""
+    findings = dict(refused or {})
+    while True:
+        plan -= findings.keys()
+        paths = board.paths(plan, board.whole)
+        rules = {rule: _worth(board, plan, rule, policy) for rule in rules_of(plan, list(board.scopes))}
+        failure = _first_harm(board, plan, paths, rules, policy)
+        failure = failure or next(((rule, each) for rule, each in rules.items() if each.verdict != "changed"), None)
+        if failure is None:
+            return findings | {choice: finding for rule, finding in rules.items() for choice in rule}
+        findings |= dict.fromkeys(failure[0], failure[1])
+
+
+def _worth(board: Board, plan: Plan, rule: Plan, policy: Policy) -> Finding:
+    forecast = board.forecast
+    new, old = board.paths(plan, board.whole), board.paths(plan - rule, board.whole)
+    differs = new != old
+    if not differs.any():
+        return Finding("kept", reason="it changes no case")
+    # Where the rest of the plan cannot run without this rule, the gain is counted from shipped.
+    old = np.where(forecast.untimed(old), SHIPPED_PATH, old)
+    if (forecast.untimed(new) & differs).any():
+        return Finding("undecided", reason="it was not timed on fresh rounds")
+    return worth_finding(forecast.gain(new, old, forecast.touched(differs)), policy)
+
+
+def _first_harm(
+    board: Board, plan: Plan, paths: Paths, rules: dict[Plan, Finding], policy: Policy
+) -> tuple[Plan, Finding] | None:
+    """The worst cell that may be harmed, blamed on the choice without which it does best."""
+    forecast = board.forecast
+    gains = {int(c): forecast.cell_gain(paths, int(c)) for c in np.flatnonzero(forecast.touched(paths != SHIPPED_PATH))}
+    lows = {cell: gain.bounds(_HARM_CONFIDENCE)[0] for cell, gain in gains.items()}
+    if not lows or min(lows.values()) >= policy.no_harm:
+        return None
+    cell = min(lows, key=lows.__getitem__)
+    others = {choice: board.paths(plan - {choice}, board.whole) for choice in sorted(plan, key=str)}
+    suspects = [choice for choice, other in others.items() if forecast.touched(other != paths)[cell]] or list(others)
+    blamed = max(suspects, key=lambda choice: forecast.log_gains(others[choice])[cell])
+    overall = next(finding.gain for rule, finding in rules.items() if blamed in rule)
+    return frozenset({blamed}), harm_finding(forecast.cells[cell], gains[cell], overall, policy)

@@ -1,0 +1,145 @@
+"""Write a rule for every gate: the changes that held, and why the rest stay as shipped."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from search_spaces.space import Knob, When
+from search_spaces.table import Rule
+from search_spaces.work import SHIPPED, Arm
+from tuner.deciding.judge import Finding, harm_finding, worth_finding
+from tuner.deciding.plans import Board, Choice, Plan, Policy, Scope
+from tuner.deciding.propose import Proposer
+from tuner.stats import Estimate
+
+
+class _Outcome(NamedTuple):
+    finding: Finding
+    choice: Choice | None = None
+
+
+def write_rules(proposer: Proposer, findings: Mapping[Choice, Finding], policy: Policy) -> list[Rule]:
+    board = proposer.board
+    plan = frozenset(choice for choice, finding in findings.items() if finding.verdict == "changed")
+    judged = {(choice.knob, choice.slot): _Outcome(finding, choice) for choice, finding in findings.items()}
+    rules: list[Rule] = []
+    for knob in board.knobs.values():
+        outcomes = []
+        for scope in board.scopes.values() if knob.lead.per else [board.whole]:
+            if _could_run(board, knob, scope):
+                outcome = judged.get((knob.name, scope.slot)) or _masked(board, plan, knob, scope)
+                outcomes.append((scope, outcome or _best_refused(proposer, plan, knob, scope, policy)))
+        for position in range(len(knob.gates)):
+            rules += _merged([_rule(board, knob, position, scope, outcome) for scope, outcome in outcomes])
+    return rules
+
+
+def rounded(gain: Estimate | None, exact: bool) -> tuple[float | None, tuple[float, float] | None]:
+    """A gain and its interval as a table states them."""
+    if gain is None:
+        return None, None
+    low, high = gain.bounds()
+    return round(math.exp(gain.value), 4), None if exact else (round(low, 4), round(high, 4))
+
+
+def _could_run(board: Board, knob: Knob, scope: Scope) -> bool:
+    """Whether any cutoff value would let the knob's route take the slot's batch."""
+    if scope.slot is None:
+        return True
+    space = board.space
+    ops = {each.case.op for each in scope.forecast.cases}
+    cutoffs = [route.cutoff for op in ops for route in space.routes_for(op) if knob.lead.shapes(route.name, op)]
+    gates = [space.by_name[name] for name in cutoffs if name]
+    return None in cutoffs or any(gate.admits(value, scope.slot.batch) for gate in gates for value in gate.values)
+
+
+def _masked(board: Board, plan: Plan, knob: Knob, scope: Scope) -> _Outcome | None:
+    """The knob is masked if other routes take all the cases at which it decides: for a cutoff, those at its edge."""
+    space, gate = board.space, knob.lead
+    blame = set()
+    for each, numbers, path in zip(scope.forecast.cases, scope.forecast.numbers, board.paths(plan, scope), strict=True):
+        case, routes = each.case, space.routes_for(each.case.op)
+        own = [route for route in routes if route.cutoff == gate.name or gate.shapes(route.name, case.op)]
+        at_edge = gate.kind == "choice" or space.shipped_values(case)[gate.name] == case.batch
+        # Where every setting of the knob comes back ineligible, the case says nothing about masking.
+        tries = [check for arm, check in each.checks.items() if gate.name in dict(arm.settings)]
+        if not own or not at_edge or (tries and all(check.status == "ineligible" for check in tries)):
+            continue
+        taken = next((check.route for check in each.checks.values() if numbers.get(check.path) == path), "")
+        names = [route.name for route in routes]
+        if taken not in names or taken in (route.name for route in own):
+            return None
+        earlier = names.index(taken) < routes.index(own[0])
+        blame.add(routes[names.index(taken)].cutoff if earlier else own[0].cutoff)
+    others = sorted(name for name in blame if name and name != gate.name)
+    return _Outcome(Finding("masked", reason=f"{' and '.join(others)} takes these cases first")) if others else None
+
+
+def _best_refused(proposer: Proposer, plan: Plan, knob: Knob, scope: Scope, policy: Policy) -> _Outcome:
+    found, forecast = proposer.candidates(plan, knob, scope), scope.forecast
+    plain = [index for index, choice in enumerate(found.choices) if not choice.rows and found.touched[index].any()]
+    if not plain:
+        if found.untimed.any():
+            return _Outcome(Finding("undecided", reason="no other value was measured"))
+        return _Outcome(Finding("kept", reason=_why_no_other(proposer.board, knob, scope)))
+    index = max(plain, key=lambda each: found.added[each].sum())
+    paths = found.paths[index]
+    gain = forecast.gain(paths, found.base, found.touched[index])
+    finding = worth_finding(gain, policy)
+    if found.harmed(policy)[index].any() and gain.value > 0:
+        cell = int(np.argmin(np.where(found.touched[index], found.cautious[index], np.inf)))
+        harm = harm_finding(forecast.cells[cell], forecast.cell_gain(paths, cell), gain, policy)
+        finding = harm if finding.verdict != "kept" or harm.verdict == "kept" else finding
+    elif finding.verdict == "changed" and found.untimed[index]:
+        finding = Finding("kept", gain, "it was dropped early, or failed a check")
+    elif finding.verdict == "changed":
+        finding = Finding("kept", gain, "it lost to a change that did not hold")
+    return _Outcome(finding, found.choices[index])
+
+
+def _why_no_other(board: Board, knob: Knob, scope: Scope) -> str:
+    for route in board.space.routes:
+        checks = [each.checks.get(Arm(route.name), each.checks[SHIPPED]) for each in scope.forecast.cases]
+        if route.cutoff == knob.name and not any(check.route == route.name for check in checks):
+            return f"the {route.name} route cannot run these cases"
+    return "no other value changes what runs"
+
+
+def _rule(board: Board, knob: Knob, position: int, scope: Scope, outcome: _Outcome) -> Rule:
+    gate, (finding, choice) = knob.gates[position], outcome
+    cases = [each.case for each in scope.forecast.cases if board.space.reaches(gate, each.case.op)]
+    shipped = board.space.shipped_values(max(cases, key=lambda case: case.rows))[gate.name]
+    when: When = {axis: (getattr(scope.slot, axis),) * 2 for axis in gate.per}
+    tried = choice.option[position] if choice else None
+    gain, interval = rounded(finding.gain, scope.forecast.exact)
+    rule = Rule(
+        gate=gate.name, type=cases[0].type, when=when, value=shipped, shipped=shipped,
+        verdict=finding.verdict, gain=gain, interval=interval, tried=tried, reason=finding.reason,
+    )  # fmt: skip
+    if finding.verdict != "changed" or choice is None:
+        return rule
+    if all(board.space.shipped_values(case)[gate.name] == tried for case in cases):
+        return replace(rule, verdict="kept", gain=None, interval=None, tried=None)
+    rows: When = {"rows": choice.rows} if choice.rows else {}
+    return replace(rule, when=when | rows, value=choice.option[position], tried=None)
+
+
+def _merged(rules: list[Rule]) -> list[Rule]:
+    """Join the rules of neighbouring batches that say the same. Of refusals, the nearest miss speaks for all."""
+    merged: list[Rule] = []
+    for rule in rules:
+        if merged and _key(merged[-1]) == _key(rule) and "batch" in rule.when:
+            span = merged[-1].when["batch"][0], rule.when["batch"][1]
+            speaker = max(merged.pop(), rule, key=lambda each: each.gain or 0)
+            rule = replace(speaker, when=rule.when | {"batch": span})
+        merged.append(rule)
+    return merged
+
+
+def _key(rule: Rule) -> tuple[object, ...]:
+    conditions = {axis: span for axis, span in rule.when.items() if axis != "batch"}
+    blocked = rule.reason if rule.verdict == "masked" or "at batch" in rule.reason else ""
+    return rule.verdict, rule.value, rule.shipped, conditions, blocked, rule.gain if rule.verdict == "changed" else None

@@ -1,0 +1,33 @@
+"""Follow gate values to the arm that a case would run, as the kernels' own dispatch code does."""
+
+from collections.abc import Callable, Mapping
+
+from search_spaces.results import FAILURES, Check
+from search_spaces.space import Space
+from search_spaces.work import SHIPPED, Arm, Case, Value
+
+
+def resolve(
+    space: Space, changes: Mapping[str, Value], case: Case, check_of: Callable[[Arm], Check | None]
+) -> Arm | None:
+    """The arm whose check shows what runs under shipped values with `changes`, or None if no check does."""
+    shipped = space.shipped_values(case)
+    values = {**shipped, **changes}
+    arms = [space.arm_for(route, values, case) for route in space.admitted(values, case)]
+    if arms == [Arm(route) for route in space.admitted(shipped, case)]:
+        return SHIPPED
+    return first_to_run(arms, check_of)
+
+
+def first_to_run(arms: list[Arm], check_of: Callable[[Arm], Check | None]) -> Arm | None:
+    """The first arm that stays on its route. A route that cannot take a case passes it on."""
+    for arm in arms:
+        check = check_of(arm)
+        if check is None or check.status in FAILURES:
+            return None
+        if check.route == arm.route:
+            return arm
+        plain = check_of(Arm(arm.route))
+        if not check.route and (plain is None or plain.route == arm.route):
+            return None  # The route would take the case, and these settings cannot be launched on it.
+    return None

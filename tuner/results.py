@@ -1,0 +1,104 @@
+"""Find stored results by a device's name: in the database first, then among those that come with the package."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from db import bundle
+from db.store import RunInfo, Store
+from search_spaces.errors import InputError
+from search_spaces.profiles import is_called, profiles, short_name
+from search_spaces.results import Recording
+from search_spaces.table import Table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Found:
+    table: Table
+    # Where it was found, in words.
+    source: str
+    recording: Callable[[], Recording]
+    run: int | None = None
+
+
+def find(store: Store, name: str | None) -> Found:
+    """A device's latest run, or with `DEVICE@RUN` that one. With no name, the latest run of any device."""
+    runs = store.runs()
+    device, _, number = name.rpartition("@") if name and name.rpartition("@")[2].isdecimal() else (name, "", "")
+    matches = [run for run in runs if not device or is_called(run.device, device)]
+    if device and not matches and device.lower() not in profiles():
+        matches = [run for run in runs if device.lower() in run.device.lower()]
+        if len(names := {run.device for run in matches}) > 1:
+            raise InputError(f"{device!r} fits {' and '.join(sorted(names))}; give more of the name")
+    if number:
+        matches = [run for run in matches if run.id == int(number)]
+    if matches:
+        return _from_run(store, max(matches, key=lambda run: (run.is_decided, run.id)))
+
+    packaged = sorted(bundle.MEASURED.glob("*.bundle"))
+    for path in packaged if device and not number else ():
+        table = bundle.read_table(path)
+        if is_called(table.device, str(device)):
+            return Found(table, "the results that come with gatetune", partial(bundle.read_recording, path))
+    known = ", ".join([*(f"{short_name(run.device)}@{run.id}" for run in runs[-12:]), *(path.stem for path in packaged)])
+    missing = f"there are no results for {name!r}" if name else "the database has no results"
+    raise InputError(f"{missing}; run `gatetune tune`{f', or name one of {known}' if known else ''}")
+
+
+def find_all(store: Store, names: Sequence[str]) -> list[Found]:
+    """The named devices, or with no names every device in the database."""
+    names = names or list(dict.fromkeys(run.device for run in store.runs()))
+    found = [find(store, name) for name in names] or [find(store, None)]
+    return list({(each.table.device, each.run): each for each in found}.values())
+
+
+def _from_run(store: Store, run: RunInfo) -> Found:
+    table, source = store.table(run.id), f"run {run.id} in the database"
+    if table is None:
+        from tuner.deciding.decide import decide
+
+        table, source = decide(store.recording(run.id)), f"{source}, which is unfinished"
+    return Found(table, source, partial(store.recording, run.id), run.id)
+
+
+def load_table(device: str | None = None, *, db: str | Path | None = None) -> Table:
+    """A device's table."""
+    with Store(db, create=False) as store:
+        return find(store, device).table
+
+
+def samples(device: str | None = None, *, db: str | Path | None = None) -> pd.DataFrame:
+    """A run's raw samples, one row each, with the round's stage and the case's fields."""
+    import pandas as pd
+
+    with Store(db, create=False) as store:
+        recording = find(store, device).recording()
+    raw = recording.samples
+    rounds = pd.DataFrame([(r.number, r.stage, r.set_aside) for r in recording.rounds], columns=["round", "stage", "set_aside"])
+    cases = pd.DataFrame(recording.cases).iloc[raw["case"]].reset_index(drop=True)
+    timed = raw[["time_us", "device_us"]].assign(arm=[str(recording.arms[arm]) for arm in raw["arm"]])
+    return pd.concat([raw[["round"]].merge(rounds, how="left"), cases, timed], axis=1)
+
+
+def import_files(paths: Sequence[Path], *, db: str | Path | None = None) -> list[str]:
+    """Store bundles, each as a run, and say what became of each. If one is bad, none is stored."""
+    from tuner.deciding.decide import decide
+
+    recordings = [bundle.read_recording(path) for path in paths]
+    tables = [decide(recording) for recording in recordings]
+    outcomes = []
+    with Store(db) as store:
+        for path, recording, table in zip(paths, recordings, tables, strict=True):
+            key = hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+            known = store.find_run(key)
+            run = known or store.add_recording(key, recording, table)
+            outcomes.append(f"{path}: {table.device}, {'already ' if known else ''}stored as run {run}")
+    return outcomes

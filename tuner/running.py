@@ -1,0 +1,95 @@
+"""Run a job into a store, from where an earlier call left it."""
+
+import hashlib
+import json
+import math
+import random
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import optuna
+
+from db.store import Store
+from kernels.bench import Bench, Job
+from search_spaces.errors import GatetuneError
+from search_spaces.formats import to_data
+from search_spaces.table import Table
+from search_spaces.weight_types import in_ggml_order
+from search_spaces.work import SHIPPED, Arm
+from tuner.deciding.decide import decide
+from tuner.dispatch import first_to_run
+from tuner.evidence import Evidence, from_recording
+from tuner.measure import Meter
+from tuner.progress import Listener
+from tuner.search import Search, SearchOptions
+
+# The share of a budget that goes to trials. The finals and the fresh rounds take the rest.
+_TRIAL_SHARE = 0.6
+
+
+def run_job(
+    job: Job,
+    bench: Bench,
+    store: Store,
+    options: SearchOptions,
+    *,
+    budget_s: float | None = None,
+    fresh: bool = False,
+    listener: Listener | None = None,
+    sleep: Callable[[float], None] = time.sleep,
+) -> Table:
+    listener = listener or Listener()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    end = time.monotonic() + (math.inf if budget_s is None else budget_s)
+    key = _run_key(job, options)
+    run = None if fresh else store.find_run(key)
+    if run is None:
+        run = store.start_run(key, job.subject, job.space, bench.conditions() | {"effort": options.effort.name})
+    else:
+        listener.say(f"Resuming run {run}; --fresh starts a new one")
+    writer = store.writer(run)
+    writer.add_workload(job.workload)
+    evidence = from_recording(store.recording(run))
+
+    rng = random.Random(f"{options.seed} {writer.rounds}")
+    searches = {
+        name: Search(job.space, Meter(bench, evidence[name], writer, rng, sleep), job.ragged.get(name, ()), options)
+        for name in in_ggml_order(use.case.type for use in job.workload)
+    }
+    # A type takes about as long as its trials times its cases.
+    sizes = {name: search.steps * len(evidence[name].cases) for name, search in searches.items()}
+    done, total = 0, sum(sizes.values())
+    for name, search in searches.items():
+        now = time.monotonic()
+
+        def step(steps: int, start: int = done, cases: int = len(evidence[name].cases)) -> None:
+            listener.advance("Tuning", start + steps * cases, total)
+
+        study = f"{job.subject.device}/{'+'.join(search.arms.routes)}/{name}/run-{run}"
+        search.run(store.optuna_storage, study, now + (end - now) * _TRIAL_SHARE * sizes[name] / (total - done), step)
+        _confirm_dispatch(job, evidence[name])
+        done += sizes[name]
+
+    table = decide(store.recording(run), policy=options.policy)
+    store.save_table(run, table)
+    return table
+
+
+def _run_key(job: Job, options: SearchOptions) -> str:
+    """Equal for calls that may share a run. Types, seed and budget are not part of it."""
+    space = replace(job.space, shipped=())
+    identity = [to_data(job.subject), to_data(space), job.models, options.effort.name]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _confirm_dispatch(job: Job, evidence: Evidence) -> None:
+    """With no overrides each case must launch what the source's own gate values say, or no rule can be trusted."""
+    for case, each in evidence.cases.items():
+        arms = [Arm(route) for route in job.space.admitted(job.space.shipped_values(case), case)]
+        expected = first_to_run(arms, each.checks.get)
+        if expected and each.checks[expected].path != each.checks[SHIPPED].path:
+            raise GatetuneError(
+                f"shipped launches {each.shipped_path} for {case}, where its gates say {each.checks[expected].path}; "
+                "these kernels dispatch in a way that gatetune does not know, so use a release in docs/llama-cpp.md"
+            )

@@ -1,0 +1,168 @@
+"""Tune one type: an Optuna study of trials, the finals, and fresh rounds for the plan that they give."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import optuna
+from optuna.trial import TrialState
+
+from search_spaces.space import Space
+from search_spaces.work import SHIPPED, Arm, Case
+from tuner.arms import Arms
+from tuner.deciding.decide import board_of
+from tuner.deciding.judge import judge, paths_to_time
+from tuner.deciding.plans import Policy
+from tuner.deciding.propose import Proposer
+from tuner.evidence import CHOOSING, JUDGING
+from tuner.measure import Meter
+from tuner.trials import Effort, Result, Trials
+
+# Spaces up to this size are enumerated. Larger ones get this many trials when there is no budget.
+SMALL_SPACE = 64
+# Finalists are timed until their gains are known to this standard error.
+_CLOSE_ENOUGH = 0.003
+_FRESH_STEP = 3
+# What the finals and the fresh rounds weigh in the progress bar, in trials.
+CLOSING_STEPS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    effort: Effort
+    policy: Policy
+    seed: int = 0
+    # Chooses the trials after the plain routes. By default small spaces are enumerated and large ones use TPE.
+    sampler: optuna.samplers.BaseSampler | None = None
+
+
+class Search:
+    """Every stage works out from the evidence what is still to do, so a second call resumes the first."""
+
+    def __init__(self, space: Space, meter: Meter, ragged: Sequence[Case], options: SearchOptions) -> None:
+        self._space, self._meter, self._options = space, meter, options
+        self._evidence = meter.evidence
+        self.arms = Arms(space, list(self._evidence.cases))
+        self._trials = Trials(meter, self.arms, ragged, options.effort, options.policy)
+        self._sampled = options.sampler is not None or (self.arms.count() > SMALL_SPACE and options.effort.prunes)
+        self._listed = self.arms.plain() if self._sampled else self.arms.every()
+        self.steps = (SMALL_SPACE if self._sampled else len(self._listed)) + CLOSING_STEPS
+
+    def run(self, storage: optuna.storages.BaseStorage, name: str, deadline: float, step: Callable[[int], None]) -> None:
+        """`deadline`, on the monotonic clock, ends the trials; what they found is still timed to the end."""
+        if self._time_shipped():
+            sampler = self._options.sampler or optuna.samplers.TPESampler(seed=self._options.seed)
+            study = optuna.create_study(
+                storage=storage, study_name=name, direction="maximize", sampler=sampler, load_if_exists=True
+            )
+            self._run_trials(study, deadline, step)
+            self._run_finals()
+            step(self.steps - CLOSING_STEPS // 2)
+            self._run_fresh_rounds()
+        step(self.steps)
+
+    def _time_shipped(self) -> bool:
+        cases = self._evidence.cases
+        sound = all(self._meter.check(SHIPPED, case).status == "ok" for case in cases)
+        self._meter.commit()
+        if sound and not self._evidence.is_usable:
+            self._meter.run_round(dict.fromkeys(cases, ()), "search")
+        return self._evidence.is_usable
+
+    def _run_trials(self, study: optuna.Study, deadline: float, step: Callable[[int], None]) -> None:
+        results = self._finished(study)
+        asked = sum("state" in trial.user_attrs for trial in study.get_trials(deepcopy=False))
+        limit = SMALL_SPACE if math.isinf(deadline) else 4 * self.arms.count()
+        while True:
+            arm = next((arm for arm in self._listed if arm not in results), None)
+            more = self._sampled and asked < limit and len(results) < self.arms.count()
+            # The plain routes are timed whatever the budget, since every cutoff rests on them.
+            if (arm is None and not more) or ((arm is None or arm.settings) and time.monotonic() > deadline):
+                return
+            if arm is not None and not study.get_trials(deepcopy=False, states=[TrialState.WAITING]):
+                study.enqueue_trial(self.arms.parameters(arm))
+            trial = study.ask()
+            arm = self.arms.suggest(trial)
+            if arm not in results:
+                results[arm] = self._trials.run(arm, trial.number)
+            self._tell(study, trial, arm, results[arm])
+            asked += 1
+            step(min(asked, self.steps - CLOSING_STEPS))
+
+    def _finished(self, study: optuna.Study) -> dict[Arm, Result]:
+        """The results of earlier calls. A trial that one left running is failed, and its arm will run again."""
+        results = {}
+        for trial in study.get_trials(deepcopy=False):
+            if trial.state == TrialState.RUNNING:
+                study.tell(trial.number, state=TrialState.FAIL)
+            if "state" in trial.user_attrs:
+                notes = trial.user_attrs
+                results[Arm.parse(notes["arm"])] = Result(notes["state"], trial.value or 0.0, notes.get("detail", ""))
+        self._trials.tried = [arm for arm, result in results.items() if result.state != "failed"]
+        return results
+
+    def _tell(self, study: optuna.Study, trial: optuna.Trial, arm: Arm, result: Result) -> None:
+        trial.set_user_attr("arm", arm.text)
+        if result.detail:
+            trial.set_user_attr("detail", result.detail)
+        trial.set_user_attr("state", result.state)
+        if result.state == "pruned":
+            trial.report(result.gain, 0)
+            study.tell(trial, state=TrialState.PRUNED)
+        elif result.state == "failed" and not self._sampled:
+            study.tell(trial, state=TrialState.FAIL)
+        else:
+            # TPE learns nothing from a failed trial, so there a failure counts as a gain of 0.
+            study.tell(trial, result.gain)
+
+    def _run_finals(self) -> None:
+        least, most = self._options.effort.finals
+        batches = self._trials.batches
+        while batches:
+            lineup: dict[Case, list[Arm]] = {}
+            for standings in map(self._trials.standings, batches):
+                wanted: dict[tuple[int, int], Arm] = {}
+                for arm in standings.finalists():
+                    paths = standings.paths(arm)
+                    rounds = most if standings.error(paths) > _CLOSE_ENOUGH else least
+                    for column in paths.nonzero()[0]:
+                        each = standings.forecast.cases[column]
+                        seen = self.arms.on(arm, each.case)
+                        if seen and len(each.rounds(each.checks[seen].path, ["finals"])) < rounds:
+                            wanted.setdefault((column, paths[column]), seen)
+                for (column, _), arm in wanted.items():
+                    lineup.setdefault(standings.forecast.cases[column].case, []).append(arm)
+            batches = sorted({case.batch for case in lineup})
+            if lineup:
+                self._meter.run_round(lineup, "finals")
+
+    def _run_fresh_rounds(self) -> None:
+        """Time the plan until each of its rules is settled. An arm that fails now calls for a new plan."""
+        cards, policy = [self._evidence], self._options.policy
+        least, most = self._options.effort.fresh
+        failures = len(self._evidence.failed)
+        board = board_of(self._space, cards, CHOOSING)
+        plan = unsettled = Proposer(board, policy).propose()
+        for rounds in range(least, most + 1, _FRESH_STEP):
+            batches = {slot.batch for slot in board.scopes if board.in_effect(unsettled, slot)}
+            needed = [
+                (board.forecast.cases[column], board.arm_of(column, path))
+                for column, paths in paths_to_time(board, plan).items()
+                for path in sorted(paths)
+                if board.forecast.cases[column].case.batch in batches
+            ]
+            for _ in range(rounds):
+                lineup: dict[Case, list[Arm]] = {}
+                for each, arm in needed:
+                    if len(each.rounds(each.checks[arm].path, JUDGING)) < rounds:
+                        lineup.setdefault(each.case, []).append(arm)
+                if lineup:
+                    self._meter.run_round(lineup, "fresh")
+            if len(self._evidence.failed) > failures:
+                return self._run_fresh_rounds()
+            findings = judge(board_of(self._space, cards, JUDGING), plan, policy)
+            unsettled = frozenset(choice for choice, finding in findings.items() if finding.verdict == "undecided")
+            if not unsettled:
+                break
+        return None

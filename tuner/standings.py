@@ -1,0 +1,92 @@
+"""How the arms stand at one batch: which have clearly lost, and which belong in the finals."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from search_spaces.work import Arm, Case
+from tuner.arms import Arms
+from tuner.deciding.plans import Policy
+from tuner.evidence import CHOOSING, Evidence
+from tuner.forecast import SHIPPED_PATH, Floats, Forecast, Paths
+
+# An arm gets the benefit of this many standard errors before it is dropped.
+DOUBT = 3.0
+# In log gain: the least that is worth more rounds, and how far behind the leader a contender may be.
+_PROMISE, _REACH = 0.01, 0.01
+# On a few heavy cases alone, an arm must be this far behind the leader to be dropped.
+_SCREEN_REACH = 0.03
+_FINALISTS = 3
+
+
+class Standings:
+    def __init__(self, evidence: Evidence, arms: Arms, tried: Sequence[Arm], batch: int, policy: Policy) -> None:
+        self._arms, self._tried, self._policy = arms, tried, policy
+        self.forecast = Forecast.of([evidence], CHOOSING, batch)
+        self._rows = np.array([each.case.rows for each in self.forecast.cases])
+
+    def paths(self, arm: Arm) -> Paths:
+        """The arm's path where it runs as asked and was timed; elsewhere shipped's."""
+        forecast = self.forecast
+        paths = forecast.shipped()
+        for column, each in enumerate(forecast.cases):
+            seen = self._arms.on(arm, each.case)
+            check = each.checks.get(seen) if seen else None
+            if check and check.status == "ok":
+                paths[column] = forecast.numbers[column][check.path]
+        return np.where(forecast.untimed(paths), SHIPPED_PATH, paths)
+
+    def leader(self) -> Paths:
+        """The best that some arm does here with no harm."""
+        forms = np.concatenate([self.forecast.shipped()[None], *map(self._forms, self._tried)])
+        gains = self.forecast.log_gains(forms) - self.forecast.errors(forms)
+        harmless = (gains >= math.log(self._policy.no_harm)).all(axis=1)
+        best: Paths = forms[np.argmax(np.where(harmless, gains.mean(axis=1), -np.inf))]
+        return best
+
+    def has_lost(self, arm: Arm, leader: Paths) -> bool:
+        """Whether the arm would trail even if it ran only where it beats shipped, and luck were on its side."""
+        forecast, paths = self.forecast, self.paths(arm)
+        leading = forecast.pick(forecast.log_ratio, leader)
+        alone = np.minimum(forecast.pick(forecast.log_ratio, paths), 0)
+        doubt = DOUBT * self.error(paths)
+        beside_leader = forecast.log_gains_at(np.where(paths == SHIPPED_PATH, leading, alone)).mean()
+        trails = beside_leader + doubt < forecast.log_gains(leader).mean() - _REACH
+        return bool(trails or forecast.log_gains_at(alone).mean() + doubt < _PROMISE)
+
+    def fails_screen(self, arm: Arm, leader: Paths) -> bool:
+        """Whether, on each case timed so far, the arm is no better than shipped or well behind the leader."""
+        forecast, paths = self.forecast, self.paths(arm)
+        hopeful = forecast.pick(forecast.log_ratio, paths) - DOUBT * np.sqrt(forecast.pick(forecast.variance, paths))
+        bar = np.minimum(forecast.pick(forecast.log_ratio, leader) + _SCREEN_REACH, -_PROMISE)
+        timed = paths != SHIPPED_PATH
+        return bool(timed.any() and (hopeful > bar)[timed].all())
+
+    def heaviest_first(self) -> list[Case]:
+        order = np.argsort(-self.forecast.shares.sum(axis=0), kind="stable")
+        return [self.forecast.cases[column].case for column in order]
+
+    def finalists(self) -> list[Arm]:
+        leader = self.leader()
+        contenders = [arm for arm in self._tried if self.paths(arm).any() and not self.has_lost(arm, leader)]
+        contenders.sort(key=lambda arm: -self.forecast.log_gains(self._forms(arm)).mean(axis=1).max())
+        leading = [arm for arm in contenders if leader.any() and (self._forms(arm) == leader).all(axis=1).any()]
+        routes = [arm for arm in contenders if not arm.settings]
+        return list(dict.fromkeys([*leading[:1], *routes, *contenders[:_FINALISTS]]))
+
+    def error(self, paths: Paths) -> float:
+        """The standard error of the mean log gain."""
+        cells = np.ones(len(self.forecast.cells), bool)
+        return math.sqrt(self.forecast.gain(paths, self.forecast.shipped(), cells).variance)
+
+    def log_gains(self, arm: Arm) -> Floats:
+        return self.forecast.log_gains(self.paths(arm))
+
+    def _forms(self, arm: Arm) -> Paths:
+        """The arm everywhere, and under each row condition that its knobs may add."""
+        paths, counts = self.paths(arm), np.unique(self._rows)[:, None]
+        conditions = {knob.lead.rows for knob in self._arms.knobs_of(arm)}
+        if conditions == {"from"}:
+            return np.where(self._rows >= counts, paths, SHIPPED_PATH)
+        return np.where(self._rows <= counts, paths, SHIPPED_PATH) if conditions == {"up_to"} else paths[None]

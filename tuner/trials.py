@@ -1,0 +1,118 @@
+"""One trial: check an arm, time it against shipped, and stop at each batch once it has clearly lost."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from search_spaces.results import FAILURES
+from search_spaces.work import SHIPPED, Arm, Case
+from tuner.arms import Arms
+from tuner.deciding.plans import Policy
+from tuner.evidence import CHOOSING
+from tuner.measure import Meter
+from tuner.standings import Standings
+
+_SCREEN_CASES = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effort:
+    """How many rounds each stage gets, at least and at most."""
+
+    name: str
+    search: int
+    finals: tuple[int, int]
+    fresh: tuple[int, int]
+    prunes: bool = True
+
+
+DEFAULT = Effort(name="default", search=2, finals=(2, 10), fresh=(6, 24))
+QUICK = Effort(name="quick", search=1, finals=(0, 3), fresh=(4, 10))
+EXHAUSTIVE = Effort(name="exhaustive", search=9, finals=(2, 10), fresh=(6, 24), prunes=False)
+
+
+class Result(NamedTuple):
+    state: Literal["complete", "pruned", "failed"]
+    # The geometric mean gain with the arm forced wherever it runs.
+    gain: float = 0.0
+    detail: str = ""
+
+
+class Trials:
+    """Runs one type's trials. `tried` holds the arms that ended without failing."""
+
+    def __init__(self, meter: Meter, arms: Arms, ragged: Sequence[Case], effort: Effort, policy: Policy) -> None:
+        self.tried: list[Arm] = []
+        self.batches = sorted({case.batch for case in meter.evidence.cases})
+        self._meter, self._arms, self._ragged, self._effort, self._policy = meter, arms, ragged, effort, policy
+
+    def standings(self, batch: int) -> Standings:
+        evidence = self._meter.evidence
+        sound = [arm for arm in self.tried if arm not in evidence.failed]
+        return Standings(evidence, self._arms, sound, batch, self._policy)
+
+    def run(self, arm: Arm, number: int) -> Result:
+        evidence = self._meter.evidence
+        self._lineup(arm, [case for case in self._ragged if self._meter.check(SHIPPED, case).status == "ok"], 0)
+        before = {batch: self.standings(batch) for batch in self.batches}
+        leaders = {batch: standings.leader() for batch, standings in before.items()}
+        alive, now = self.batches, before
+        knobs = self._arms.knobs_of(arm)
+
+        # Only a per-batch rule can do without the batches that a screen leaves half timed.
+        if self._effort.prunes and knobs and all(knob.lead.per for knob in knobs):
+            screen = {}
+            for standings in before.values():
+                screen |= self._screen(arm, standings.heaviest_first())
+            self._time(screen, number)
+            now = {batch: self.standings(batch) for batch in alive}
+            alive = [batch for batch in alive if not now[batch].fails_screen(arm, leaders[batch])]
+
+        for rounds in range(1, self._effort.search + 1):
+            lineup = self._lineup(arm, [case for case in evidence.cases if case.batch in alive], rounds)
+            self._time(lineup, number)
+            if failure := self._failure(arm):
+                return failure
+            if lineup:
+                now |= {batch: self.standings(batch) for batch in alive}
+            if self._effort.prunes:
+                alive = [batch for batch in alive if not now[batch].has_lost(arm, leaders[batch])]
+
+        self._meter.commit()
+        self.tried.append(arm)
+        gain = float(np.exp(np.concatenate([standings.log_gains(arm) for standings in now.values()]).mean()))
+        return Result("complete" if alive or not any(each.paths(arm).any() for each in now.values()) else "pruned", gain)
+
+    def _screen(self, arm: Arm, cases: Iterable[Case]) -> dict[Case, list[Arm]]:
+        """The heaviest few cases that the arm changes, of different widths."""
+        lineup: dict[Case, list[Arm]] = {}
+        for case in cases:
+            if len(lineup) < _SCREEN_CASES and all(case.cols != chosen.cols for chosen in lineup):
+                lineup |= self._lineup(arm, [case], 1)
+        return lineup
+
+    def _lineup(self, arm: Arm, cases: Iterable[Case], rounds: int) -> dict[Case, list[Arm]]:
+        """Check the arm on the cases, and list those where it takes a new path that has had under `rounds` rounds."""
+        evidence, lineup = self._meter.evidence, {}
+        for case in cases:
+            seen = self._arms.on(arm, case)
+            if seen is None or self._failure(arm):
+                continue
+            check, each = self._meter.check(seen, case), evidence.cases.get(case)
+            is_new = each and check.status == "ok" and check.path != each.shipped_path
+            if each and is_new and len(each.rounds(check.path, CHOOSING)) < rounds:
+                lineup[case] = [seen]
+        return lineup
+
+    def _time(self, lineup: dict[Case, list[Arm]], number: int) -> None:
+        if lineup:
+            self._meter.run_round(lineup, "search", number)
+
+    def _failure(self, arm: Arm) -> Result | None:
+        for failed, (case, check) in self._meter.evidence.failed.items():
+            if check.status in FAILURES and self._arms.on(arm, case) == failed:
+                self._meter.commit()
+                return Result("failed", detail=f"{check.status} on {case}: {check.detail}")
+        return None
