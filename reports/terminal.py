@@ -110,6 +110,8 @@ def describe_gain(gain: float | None, interval: tuple[float, float] | None) -> s
 def _why(rule: Rule) -> str:
     if rule.verdict == "changed" or rule.tried is None:
         return rule.reason
+    if rule.tried == rule.shipped:
+        return ""  # What was tried is a change of the gate's partner, whose rule tells of it.
     tried = f"tried {show(rule.tried)}, {describe_gain(rule.gain, rule.interval)}".rstrip(", ")
     return f"{tried}: {rule.reason}" if rule.reason else tried
 
@@ -127,7 +129,7 @@ def _crossovers(table: Table) -> Iterator[Group]:
             + [str(each.last_win)] * is_max
             for each in crossovers
         ]
-        columns = ["type", *map(str, batches), *["wins up to"] * is_max]
+        columns = ["type", *map(str, batches), *["wins to"] * is_max]
         yield section(f"Crossover for {gate}: speed of {route} over {other}, by batch", grid(columns, rows, right=1))
 
 

@@ -1,8 +1,8 @@
 """Gates, routes and the search space that holds them."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property
 from itertools import product
 from typing import Literal, Self
 
@@ -146,8 +146,18 @@ class Space:
             self._shipped_values[case] = {gate.name: look_up(settings, gate.name, case) for gate in self.gates}
         return self._shipped_values[case]
 
-    def routes_for(self, op: str) -> list[Route]:
-        return [route for route in self.routes if _among(op, route.ops)]
+    @cached_property
+    def routes_for(self) -> Callable[[str], list[Route]]:
+        """The routes that take an op."""
+        return cache(lambda op: [route for route in self.routes if _among(op, route.ops)])
+
+    @cached_property
+    def _shaping(self) -> Callable[[str, str], list[list[str]]]:
+        """The gates of each knob that shapes a route's kernel for an op."""
+        return cache(lambda *where: [[g.name for g in knob.gates] for knob in self.knobs if knob.lead.shapes(*where)])
+
+    def __getstate__(self) -> dict[str, object]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def admitted(self, values: Mapping[str, Value], case: Case) -> list[str]:
         """The routes that the cutoffs let the case try, in order."""
@@ -164,11 +174,11 @@ class Space:
         """The arm that runs `route` on the case: it keeps the knobs that reach the case and differ from shipped."""
         shipped = self.shipped_values(case)
         kept: dict[str, Value] = {}
-        for knob in self.knobs:
-            if knob.lead.shapes(route, case.op):
-                values = {gate.name: settings.get(gate.name, shipped[gate.name]) for gate in knob.gates}
-                if any(value != shipped[name] for name, value in values.items()):
-                    kept |= values
+        for names in self._shaping(route, case.op):
+            for name in names:
+                if settings.get(name, shipped[name]) != shipped[name]:
+                    kept |= {each: settings.get(each, shipped[each]) for each in names}
+                    break
         return Arm.of(route, kept)
 
     def only(self, names: Iterable[str]) -> Self:

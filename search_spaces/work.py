@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 Value = bool | int | str
@@ -49,8 +48,7 @@ def cases_of(workload: Workload) -> list[Case]:
     return sorted({use.case for use in workload})
 
 
-@dataclass(frozen=True, order=True)
-class Arm:
+class Arm(NamedTuple):
     """A forced route, with the gates that differ from shipped. `SHIPPED` forces nothing."""
 
     route: str

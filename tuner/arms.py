@@ -1,6 +1,7 @@
 """The arms that one type's trials can try, and how they map to Optuna's parameters."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import product
 from math import prod
 
@@ -17,6 +18,7 @@ class Arms:
 
     def __init__(self, space: Space, cases: Sequence[Case]) -> None:
         self._space, self._cases = space, cases
+        self.on = cache(self._on)
         ops = {case.op for case in cases}
         self.routes = list(dict.fromkeys(r.name for r in space.routes if any(r in space.routes_for(op) for op in ops)))
         self._knobs = {
@@ -44,7 +46,7 @@ class Arms:
         used = [arm for arm in variants if arm.settings and any(self.on(arm, case) == arm for case in self._cases)]
         return self.plain() + sorted(used, key=lambda arm: len(self.knobs_of(arm)))
 
-    def on(self, arm: Arm, case: Case) -> Arm | None:
+    def _on(self, arm: Arm, case: Case) -> Arm | None:
         """The arm as the case sees it, or None if its route never takes such a case."""
         for route in self._space.routes_for(case.op):
             gate = self._space.by_name[route.cutoff] if route.cutoff else None

@@ -13,8 +13,9 @@ def resolve(
     """The arm whose check shows what runs under shipped values with `changes`, or None if no check does."""
     shipped = space.shipped_values(case)
     values = {**shipped, **changes}
-    arms = [space.arm_for(route, values, case) for route in space.admitted(values, case)]
-    if arms == [Arm(route) for route in space.admitted(shipped, case)]:
+    routes = space.admitted(values, case)
+    arms = [space.arm_for(route, changes, case) for route in routes]
+    if not any(arm.settings for arm in arms) and routes == space.admitted(shipped, case):
         return SHIPPED
     return first_to_run(arms, check_of)
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from functools import cache
+
 import numpy as np
 
 from search_spaces.work import Arm, Case
@@ -25,8 +27,9 @@ class Standings:
         self._arms, self._tried, self._policy = arms, tried, policy
         self.forecast = Forecast.of([evidence], CHOOSING, batch)
         self._rows = np.array([each.case.rows for each in self.forecast.cases])
+        self.paths = cache(self._paths)
 
-    def paths(self, arm: Arm) -> Paths:
+    def _paths(self, arm: Arm) -> Paths:
         """The arm's path where it runs as asked and was timed; elsewhere shipped's."""
         forecast = self.forecast
         paths = forecast.shipped()

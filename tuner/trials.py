@@ -56,13 +56,14 @@ class Trials:
     def run(self, arm: Arm, number: int) -> Result:
         evidence = self._meter.evidence
         self._lineup(arm, [case for case in self._ragged if self._meter.check(SHIPPED, case).status == "ok"], 0)
-        before = {batch: self.standings(batch) for batch in self.batches}
+        reached = {case.batch for case in evidence.cases if self._arms.on(arm, case)}
+        before = {batch: self.standings(batch) for batch in self.batches if batch in reached}
         leaders = {batch: standings.leader() for batch, standings in before.items()}
-        alive, now = self.batches, before
+        alive, now = list(before), before
         knobs = self._arms.knobs_of(arm)
 
         # Only a per-batch rule can do without the batches that a screen leaves half timed.
-        if self._effort.prunes and knobs and all(knob.lead.per for knob in knobs):
+        if self._effort.prunes and knobs and all(knob.lead.per == ("batch",) for knob in knobs):
             screen = {}
             for standings in before.values():
                 screen |= self._screen(arm, standings.heaviest_first())
@@ -75,8 +76,7 @@ class Trials:
             self._time(lineup, number)
             if failure := self._failure(arm):
                 return failure
-            if lineup:
-                now |= {batch: self.standings(batch) for batch in alive}
+            now = now | {batch: self.standings(batch) for batch in {case.batch for case in lineup}}
             if self._effort.prunes:
                 alive = [batch for batch in alive if not now[batch].has_lost(arm, leaders[batch])]
 

@@ -199,9 +199,11 @@ class CudaBench:
         )
 
     def _tolerance(self, case: Case) -> float:
-        if case.type.endswith("FP4") and compute_capability(self._setup.device.arch) >= 1000:
-            return FP4_TOLERANCE
-        return ROUTER_TOLERANCE if case.op == ROUTER_OP else TOLERANCE
+        if case.op == ROUTER_OP:
+            return ROUTER_TOLERANCE
+        is_fp4 = case.type.endswith("FP4") and compute_capability(self._setup.device.arch) >= 1000
+        # A GLU multiplies two rounded results.
+        return (FP4_TOLERANCE if is_fp4 else TOLERANCE) * matrices_in(case)
 
 
 def _read_bytes(case: Case) -> float:

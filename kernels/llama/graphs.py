@@ -10,7 +10,7 @@ from kernels.reference import GUARD_BYTES, POISON, Expected, Floats, fault_of
 from search_spaces.weight_types import WEIGHT_TYPES, size_bytes
 from search_spaces.work import ROUTER_OP, Case
 
-_NODES_PER_GROUP = 12
+_NODES_PER_GROUP = 16
 # The floor under a router's summed weights, which is the smallest normal float16.
 _LEAST_WEIGHT = 2.0**-14
 
@@ -31,6 +31,8 @@ class CaseGraph:
             self._output = self._router() if case.op == ROUTER_OP else self._matmuls(group)
             ggml.build_forward_expand(self.handle, self._output)
             self._used_bytes = self._place_results(first)
+        # ggml's router fusion looks at the node after its pattern without asking whether there is one.
+        ggml.build_forward_expand(self.handle, ggml.reshape_2d(self._context, self._input(F32, 0, 1, 1, 1), 1, 1))
 
     def close(self) -> None:
         self._ggml.free(self._context)

@@ -63,10 +63,9 @@ def _masked(board: Board, plan: Plan, knob: Knob, scope: Scope) -> _Outcome | No
     for each, numbers, path in zip(scope.forecast.cases, scope.forecast.numbers, board.paths(plan, scope), strict=True):
         case, routes = each.case, space.routes_for(each.case.op)
         own = [route for route in routes if route.cutoff == gate.name or gate.shapes(route.name, case.op)]
-        at_edge = gate.kind == "choice" or space.shipped_values(case)[gate.name] == case.batch
-        # Where every setting of the knob comes back ineligible, the case says nothing about masking.
-        tries = [check for arm, check in each.checks.items() if gate.name in dict(arm.settings)]
-        if not own or not at_edge or (tries and all(check.status == "ineligible" for check in tries)):
+        # Only a case on which the knob has been seen to act says anything about masking.
+        acts = any(gate.name in dict(arm.settings) and check.status == "ok" for arm, check in each.checks.items())
+        if not own or not (acts if gate.kind == "choice" else space.shipped_values(case)[gate.name] == case.batch):
             continue
         taken = next((check.route for check in each.checks.values() if numbers.get(check.path) == path), "")
         names = [route.name for route in routes]
@@ -79,8 +78,13 @@ def _masked(board: Board, plan: Plan, knob: Knob, scope: Scope) -> _Outcome | No
 
 
 def _best_refused(proposer: Proposer, plan: Plan, knob: Knob, scope: Scope, policy: Policy) -> _Outcome:
-    found, forecast = proposer.candidates(plan, knob, scope), scope.forecast
-    plain = [index for index, choice in enumerate(found.choices) if not choice.rows and found.touched[index].any()]
+    forecast = scope.forecast
+    # A gate that is tried alone was never timed beside the slot's other changes, so it is then shown without them.
+    for context in (plan, frozenset(choice for choice in plan if choice.slot is None)):
+        found = proposer.candidates(context, knob, scope)
+        plain = [index for index, choice in enumerate(found.choices) if not choice.rows and found.touched[index].any()]
+        if plain or not found.untimed.any():
+            break
     if not plain:
         if found.untimed.any():
             return _Outcome(Finding("undecided", reason="no other value was measured"))
@@ -96,7 +100,7 @@ def _best_refused(proposer: Proposer, plan: Plan, knob: Knob, scope: Scope, poli
     elif finding.verdict == "changed" and found.untimed[index]:
         finding = Finding("kept", gain, "it was dropped early, or failed a check")
     elif finding.verdict == "changed":
-        finding = Finding("kept", gain, "it lost to a change that did not hold")
+        finding = Finding("kept", gain, "another change was preferred")
     return _Outcome(finding, found.choices[index])
 
 

@@ -1,0 +1,48 @@
+"""Open the CUDA bench on a stand-in runtime, which records launches and runs nothing."""
+
+import ctypes
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from kernels.devices import Device
+from kernels.llama import cuda_bench
+from kernels.llama.graphs import CaseGraph
+from kernels.llama.toolkit import need_cuda_file
+
+DEVICE = Device(
+    api="cuda", index=0, name="Stand-in", arch="sm_90", driver="0", is_gpu=True, memory_bytes=8 << 30, cache_bytes=1 << 20
+)
+
+
+def build_runtime(folder, backend):
+    """Both libraries, with a function that does nothing for whatever else `backend` needs from the runtime."""
+    listing = subprocess.check_output(["nm", "-D", "-u", backend], text=True).split()
+    needed = [symbol.partition("@") for symbol in listing if "@libcudart" in symbol]
+    soname = needed[0][2]
+    (folder / "rest.c").write_text("".join(f"__attribute__((weak)) int {n}() {{ return 0; }}\n" for n, _, _ in needed))
+    (folder / "versions").write_text(f"{soname} {{ global: *; }};")
+    source = Path(__file__).parent / "cuda/runtime.cpp"
+    headers = f"-I{need_cuda_file('include/cuda.h').parent}"
+    subprocess.run(["cc", "-fPIC", "-c", "rest.c"], cwd=folder, check=True)
+    for name in (soname, "libcuda.so.1"):
+        flags = ["-shared", "-fPIC", "-O1", headers, f"-Wl,-soname,{name}", "-Wl,--version-script=versions"]
+        subprocess.run([shutil.which("c++"), *flags, source, "rest.o", "-o", name], cwd=folder, check=True)
+    return folder / soname, folder / "libcuda.so.1"
+
+
+@dataclass
+class OpenWithoutGpu:
+    setup: cuda_bench.CudaSetup
+    libraries: tuple
+
+    def __call__(self):
+        for library in self.libraries:
+            ctypes.CDLL(str(library))
+        card = mock.Mock(copy_bandwidth_gb_s=lambda: 3000.0, free_bytes=lambda: 1 << 28, telemetry=dict)
+        cuda_bench.Card = lambda index: card
+        real_verdict = CaseGraph.verdict
+        CaseGraph.verdict = lambda *arguments: real_verdict(*arguments) and (0.0, "")
+        return self.setup()
