@@ -18,6 +18,7 @@ from search_spaces.formats import from_data, to_data
 from search_spaces.results import Check, Conditions, Origin, Recording, Round, Status, Subject
 from search_spaces.space import Space
 from search_spaces.table import Table
+from search_spaces.verification import ModelRun
 from search_spaces.work import SHIPPED, Arm, Case, Use
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class _Body:
     checks: list[tuple[int, int, Status, str, str, float | None, str]]
     rounds: tuple[Round, ...]
     samples: _Samples
+    verifications: tuple[ModelRun, ...] = ()
 
 
 def pack(recording: Recording, table: Table) -> bytes:
@@ -73,6 +75,7 @@ def pack(recording: Recording, table: Table) -> bytes:
         uses=[(use.model, use.quant, cases[use.case], use.per_step) for use in recording.workload],
         checks=[(cases[case], arms[arm], *check) for (case, arm), check in recording.checks.items()],
         rounds=recording.rounds,
+        verifications=recording.verifications,
         samples=_Samples(
             round=samples["round"].tolist(),
             case=samples["case"].tolist(),
@@ -107,10 +110,11 @@ def read_recording(path: Path) -> Recording:
             arms=body.arms,
             checks={(cases[row[0]], arms[row[1]]): Check(*row[2:]) for row in body.checks},
             rounds=body.rounds,
+            verifications=body.verifications,
             samples=_frame(body.samples),
         )
         _validate(recording)
-    except (KeyError, ValueError, OverflowError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{path} contradicts itself ({error}); {_REMEDY}") from None
     return recording
 
@@ -141,6 +145,12 @@ def _validate(recording: Recording) -> None:
         checked = (cases[case], SHIPPED if arms[arm].is_shipped else arms[arm]) in recording.checks
         if cases[case] not in used or not checked or (cases[case], SHIPPED) not in recording.checks:
             raise ValueError(f"{cases[case]} has samples but no use or no check")
+    for cell in (cell for run in recording.verifications for cell in run.cells):
+        for record in cell.records:
+            if min(record["samples_ns"]) <= 0 or record["n_prompt"] + record["n_gen"] <= 0:
+                raise ValueError("a whole-model time is not positive")
+        if any(gate not in recording.space.by_name for _, gate in cell.gates):
+            raise ValueError("a whole-model test names an unknown gate")
     is_shipped = samples["arm"].map({index: arm.is_shipped for index, arm in arms.items()})
     if not is_shipped.groupby([samples["round"], samples["case"]]).any().all():
         raise ValueError("a round lacks the shipped arm")

@@ -95,3 +95,13 @@ class SampleRow(Base):
     arm_id: Mapped[int] = mapped_column(ForeignKey(ArmRow.id))
     time_us: Mapped[float]
     device_us: Mapped[float | None]
+
+
+class VerificationRow(Base):
+    """One model's turns under llama-bench, with its raw output."""
+
+    __tablename__ = "gatetune_verifications"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[int] = mapped_column(ForeignKey(RunRow.id), index=True)
+    record: Mapped[dict[str, Any]]

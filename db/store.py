@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from db.connect import database_url, describe_failure, make_engine, migrate, prepare_sqlite, sqlite_file
-from db.schema import ArmRow, CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow
+from db.schema import CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow, VerificationRow
 from db.writing import RunRows, RunWriter, insert_run, read_arms, read_cases
 from search_spaces.formats import from_data, to_data
-from search_spaces.results import SAMPLE_COLUMNS, Check, Conditions, Recording, Round, Stage, Subject, Timing
+from search_spaces.results import SAMPLE_COLUMNS, Check, Conditions, Recording, Round, Subject, Timing
 from search_spaces.space import Space
 from search_spaces.table import Table
-from search_spaces.work import Arm, Case, Use, Workload
+from search_spaces.verification import ModelRun
+from search_spaces.work import Use
 
 if TYPE_CHECKING:
     import optuna
@@ -30,7 +30,7 @@ _CHECK_COLUMNS = [getattr(CheckRow, name) for name in Check._fields]
 class RunInfo(NamedTuple):
     id: int
     device: str
-    is_decided: bool
+    is_finished: bool
 
 
 class Store:
@@ -71,7 +71,8 @@ class Store:
 
     def runs(self) -> list[RunInfo]:
         """Oldest first."""
-        query = sa.select(RunRow.id, RunRow.device, RunRow.decided.is_not(None)).order_by(RunRow.id)
+        finished = RunRow.decided.is_not(None) | sa.exists().where(VerificationRow.run_id == RunRow.id)
+        query = sa.select(RunRow.id, RunRow.device, finished).order_by(RunRow.id)
         with self.engine.connect() as connection:
             return [RunInfo(*row) for row in connection.execute(query)]
 
@@ -90,6 +91,12 @@ class Store:
     def save_table(self, run: int, table: Table) -> None:
         with self.engine.begin() as connection:
             connection.execute(sa.update(RunRow).where(RunRow.id == run).values(decided=to_data(table)))
+
+    def add_verification(self, run: int, model_run: ModelRun) -> None:
+        """The stored table goes with it, since it no longer follows from the samples."""
+        with self.engine.begin() as connection:
+            connection.execute(sa.insert(VerificationRow).values(run_id=run, record=to_data(model_run)))
+            connection.execute(sa.update(RunRow).where(RunRow.id == run).values(decided=None))
 
     def table(self, run: int) -> Table | None:
         with self.engine.connect() as connection:
@@ -110,6 +117,8 @@ class Store:
             columns = SampleRow.round_id, SampleRow.case_id, SampleRow.arm_id, SampleRow.time_us, SampleRow.device_us
             timed = sa.select(*columns).join(RoundRow).where(RoundRow.run_id == run)
             rows = connection.execute(timed.order_by(SampleRow.round_id, SampleRow.position)).tuples().all()
+            verified = sa.select(VerificationRow.record).where(VerificationRow.run_id == run)
+            records = connection.scalars(verified.order_by(VerificationRow.id)).all()
 
         samples = pd.DataFrame(rows, columns=list(SAMPLE_COLUMNS)).astype({"time_us": float, "device_us": float})
         for column, ids in (("round", [each.id for each in rounds]), ("case", list(cases)), ("arm", list(arms))):
@@ -129,6 +138,7 @@ class Store:
                 for n, each in enumerate(rounds)
             ),
             samples=samples,
+            verifications=tuple(from_data(ModelRun, record, f"run {run}") for record in records),
         )
 
     def add_recording(self, key: str, recording: Recording, table: Table) -> int:
@@ -147,4 +157,6 @@ class Store:
                 rows.add_round(
                     connection, each, [(recording.cases[c], recording.arms[a], Timing(*t)) for _, c, a, *t in timed]
                 )
+            for model_run in recording.verifications:
+                connection.execute(sa.insert(VerificationRow).values(run_id=run, record=to_data(model_run)))
             return run

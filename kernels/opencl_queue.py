@@ -39,7 +39,9 @@ class Queue:
         self._programs: dict[tuple[str, tuple[str, ...]], Any] = {}
 
         shares_memory = device.is_gpu and "Adreno" in device.name
-        self.cache_bytes = max(device.cache_bytes, _LEAST_GPU_CACHE if device.is_gpu and not shares_memory else _LEAST_CPU_CACHE)
+        self.cache_bytes = max(
+            device.cache_bytes, _LEAST_GPU_CACHE if device.is_gpu and not shares_memory else _LEAST_CPU_CACHE
+        )
         self.cold_bytes: int = min(COLD_FACTOR * self.cache_bytes, self.handle.max_mem_alloc_size)
         self.alignment: int = max(self.handle.mem_base_addr_align // 8, 256)
         self._python_us = self._python_cost_us()

@@ -7,6 +7,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -61,10 +62,8 @@ class Worker:
 
     def _call(self, method: str, *arguments: object) -> Any:
         process, pipe = self._child or self._start()
-        try:
+        with suppress(OSError):  # The child may have died since its last answer; reading says how.
             pipe.send((method, arguments))
-        except OSError:
-            pass  # The child died since its last answer; reading says how.
         return self._answer(process, pipe, self._timeout_s)
 
     def _start(self) -> tuple[BaseProcess, Connection]:

@@ -7,7 +7,7 @@ from itertools import product
 from reports.text import c_name, c_string, in_c_comment
 from search_spaces.errors import InputError
 from search_spaces.profiles import short_name
-from search_spaces.space import AXES, Axis, Gate, Setting, When, holds
+from search_spaces.space import AXES, Axis, Gate, Setting, c_condition, holds
 from search_spaces.table import Table
 from search_spaces.weight_types import WEIGHT_TYPES, in_ggml_order
 from search_spaces.work import Case, Value, show
@@ -92,9 +92,11 @@ def _arch_lookup(devices: dict[str, Table]) -> str:
     for name, table in devices.items():
         if arch := re.fullmatch(r"sm_(\d{2,3})", table.arch):
             by_arch.setdefault(int(arch[1]) * 10, []).append(name)
-    cases = "".join(f"        case {cc}: return {names[0]};\n" for cc, names in sorted(by_arch.items()) if len(names) == 1)
+    cases = "".join(
+        f"        case {cc}: return {names[0]};\n" for cc, names in sorted(by_arch.items()) if len(names) == 1
+    )
     return (
-        "/* By compute capability as __CUDA_ARCH__ gives it, such as 900. One that several devices here share is unknown. */\n"
+        "/* By compute capability as in __CUDA_ARCH__, such as 900. One that two devices here share is unknown. */\n"
         "GATETUNE_FN enum gatetune_device gatetune_device_from_arch(int arch) {\n"
         f"    switch (arch) {{\n{cases}        default: return GATETUNE_UNKNOWN_DEVICE;\n    }}\n}}\n"
     )
@@ -102,7 +104,8 @@ def _arch_lookup(devices: dict[str, Table]) -> str:
 
 def _name_lookup(devices: dict[str, Table]) -> str:
     tests = "".join(
-        f"    if (gatetune_same_text(name, {c_string(table.device)})) return {name};\n" for name, table in devices.items()
+        f"    if (gatetune_same_text(name, {c_string(table.device)})) return {name};\n"
+        for name, table in devices.items()
     )
     return (
         "/* By the name that the driver reports. */\n"
@@ -150,7 +153,9 @@ def _needed(settings: list[Setting], generic: list[Setting], axes: Sequence[Axis
     points = list(_boundaries(settings + generic, axes))
 
     def answers(own: list[Setting]) -> list[Value]:
-        return [next(s.value for s in own + generic if s.type in (None, at.type) and holds(s.when, at)) for at in points]
+        return [
+            next(s.value for s in own + generic if s.type in (None, at.type) and holds(s.when, at)) for at in points
+        ]
 
     wanted = answers(settings)
     for index in reversed(range(len(settings))):
@@ -203,20 +208,11 @@ def _returns(gate: Gate, settings: Sequence[Setting]) -> list[str]:
 def _statements(gate: Gate, settings: Sequence[Setting]) -> list[str]:
     lines = []
     for setting in settings:
-        test = _condition(setting.when)
+        test = c_condition(setting.when)
         lines.append(f"{f'if ({test}) ' if test else ''}return {_literal(gate, setting.value)};")
         if not test:
             break
     return lines
-
-
-def _condition(when: When) -> str:
-    tests = []
-    for axis in (axis for axis in AXES if axis in when):
-        low, high = when[axis]
-        bounds = [f"{axis} {sign} {end}" for sign, end in ((">=", low), ("<=", high)) if end is not None]
-        tests += [f"{axis} == {low}"] if low is not None and low == high else bounds
-    return " && ".join(tests)
 
 
 def _literal(gate: Gate, value: Value) -> str:

@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table as Grid
 from rich.text import Text
 
-from reports.summary import HEADLINE_BATCH, model_gains
+from reports.summary import HEADLINE_BATCH, describe_gain, describe_model, mean_speedup, model_gains
 from reports.text import printable
 from search_spaces.table import Crossover, Rule, Table, describe_when
 from search_spaces.work import show
@@ -50,12 +50,31 @@ def section(title: str, *parts: RenderableType) -> Group:
 
 
 def report(table: Table, source: str = "") -> Group:
-    return Group(*_heading(table, source), *_gates(table), *_crossovers(table), *_problems(table), *_gains(table))
+    return Group(
+        *_heading(table, source),
+        *_gates(table),
+        *_crossovers(table),
+        *_problems(table),
+        *_gains(table),
+        *_whole_models(table),
+    )
 
 
 def brief(table: Table) -> Group:
     """The changes and the gains, for the end of a tune."""
     return Group(*_heading(table, ""), *_gates(table, len(table.rules) > 24), *_problems(table), *_gains(table))
+
+
+def verification(table: Table) -> Group:
+    """The whole-model results and what became of the rules, for the end of a verify."""
+    withdrawn = [rule for rule in table.rules if rule.reason.startswith("withdrawn")]
+    verified = sum(rule.verified for rule in table.changed)
+    return Group(
+        *_heading(table, ""),
+        *_whole_models(table),
+        *(plain(f"{rule.gate} {rule.type} {describe_when(rule.when)}: {rule.reason}", "red") for rule in withdrawn),
+        plain(f"Rules: {verified} verified, {len(table.changed) - verified} kernel-only, {len(withdrawn)} withdrawn."),
+    )
 
 
 def describe_conditions(table: Table) -> list[str]:
@@ -101,10 +120,6 @@ def _rule_cells(rule: Rule) -> tuple[str, ...]:
     verdict = rule.verdict + (", verified" if rule.verified else ", kernel-only") * changed
     when = describe_when(rule.when).replace("batch ", "n=").replace(", rows", " rows")
     return rule.type or "all", when, show(rule.shipped), show(rule.value), gain, verdict
-
-
-def describe_gain(gain: float | None, interval: tuple[float, float] | None) -> str:
-    return "" if gain is None else f"{gain:.3f}" + (" ({:.3f}-{:.3f})".format(*interval) if interval else "")
 
 
 def _why(rule: Rule) -> str:
@@ -153,3 +168,25 @@ def _gains(table: Table) -> Iterator[Group]:
         ]  # fmt: skip
         title = "Gain in the timed ops by model and batch, as a geometric mean over types"
         yield section(title, grid(["model", *map(str, batches), "all", "worst"], rows, right=1))
+
+
+def _whole_models(table: Table) -> Iterator[Group]:
+    for result in table.whole_models:
+        batches = sorted({each.batch for each in result.speedups})
+        cells = {(e.test, e.batch): f"{e.gain:.3f}{'=' if e.control else ' '}" for e in result.speedups}
+        tests = dict.fromkeys(each.test for each in result.speedups)
+        grids = [
+            grid(
+                ["batch", *map("{} ".format, part)],
+                ([t, *(cells.get((t, b), "") for b in part)] for t in tests),
+                right=1,
+            )
+            for part in (batches[:HEADLINE_BATCH], batches[HEADLINE_BATCH:])
+            if part
+        ]
+        noise = max(each.interval[1] / each.gain for each in result.speedups if each.test == "prompt") - 1
+        checks = f"{result.launches_confirmed} launches confirmed, logits within {result.logits_error:g}"
+        summary = plain(f"Prompt mean {mean_speedup(result):.3f}, noise {noise:.1%}; {checks}")
+        yield section(f"Whole model: {describe_model(result)}", *grids, summary)
+    if table.whole_models:
+        yield Group("", plain("Patched speed over shipped; = marks a control, whose launches are unchanged."))

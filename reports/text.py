@@ -16,8 +16,15 @@ def in_c_comment(text: str) -> str:
 
 def c_string(text: str) -> str:
     plain = re.compile(rb"[A-Za-z0-9 ()+,.:_-]")
-    return '"' + "".join(chr(b) if plain.match(bytes([b])) else f"\\{b:03o}" for b in text.encode(errors="replace")) + '"'
+    return (
+        '"' + "".join(chr(b) if plain.match(bytes([b])) else f"\\{b:03o}" for b in text.encode(errors="replace")) + '"'
+    )
 
 
 def c_name(text: str) -> str:
     return "_".join(re.findall(r"[A-Z0-9]+", text.upper())) or "X"
+
+
+def in_markdown(text: str) -> str:
+    """An underscore inside a word starts no emphasis, so type names stay as they are."""
+    return re.sub(r"[\\`*\[\]<>|~&#$@!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", printable(text))

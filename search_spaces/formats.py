@@ -1,6 +1,7 @@
 """Our dataclasses to and from plain data, with a one-line error for whatever does not fit."""
 
 import tomllib
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,9 +16,7 @@ PACKAGE = Path(__file__).parent
 MAX_TOML_BYTES = 4 << 20
 
 
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def to_data(value: object) -> Any:

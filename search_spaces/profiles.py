@@ -32,3 +32,9 @@ def short_name(device: str) -> str:
 def is_called(device: str, asked: str) -> bool:
     """Whether `asked` is the device's full or short name."""
     return asked.lower() in (device.lower(), short_name(device))
+
+
+def unmeasured_cards(arch: str, devices: str) -> list[str]:
+    """Known cards that share an architecture, and so its patch, with a table's `devices` and are not among them."""
+    measured = {short_name(device) for device in devices.split(" + ")}
+    return [profile.name for key, profile in profiles().items() if profile.arch == arch and key not in measured]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from search_spaces.space import Space
+from search_spaces.verification import ModelRun
 from search_spaces.work import Arm, Case, Workload
 
 if TYPE_CHECKING:
@@ -81,3 +82,4 @@ class Recording:
     checks: dict[tuple[Case, Arm], Check]
     rounds: tuple[Round, ...]
     samples: pd.DataFrame
+    verifications: tuple[ModelRun, ...] = ()

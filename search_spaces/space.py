@@ -24,6 +24,16 @@ def holds(when: When, case: Case) -> bool:
     return True
 
 
+def c_condition(when: When, names: Mapping[Axis, str] | None = None) -> str:
+    """The condition as a C expression over the axes, or over other `names` for them. Empty if it always holds."""
+    tests = []
+    for axis in (axis for axis in AXES if axis in when):
+        (low, high), name = when[axis], (names or {}).get(axis, axis)
+        bounds = [f"{name} {sign} {end}" for sign, end in ((">=", low), ("<=", high)) if end is not None]
+        tests += [f"{name} == {low}"] if low is not None and low == high else bounds
+    return " && ".join(tests)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setting:
     """A gate's value on some cases. With no type, it holds for all types."""

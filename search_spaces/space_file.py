@@ -29,7 +29,7 @@ class GateEntry(Gate):
 
 @dataclass(frozen=True, kw_only=True)
 class BufferEntry:
-    """An `input` comes from the Python file, and so does a `cold` one, of which enough copies rotate to miss the cache."""
+    """`input` and `cold` come from the Python file; of a `cold` one, enough copies rotate to miss the cache."""
 
     __pydantic_config__: ClassVar = _STRICT
     role: Literal["input", "cold", "output", "scratch"]
@@ -152,7 +152,9 @@ class SpaceFile:
                     tuple(self._count(f"{key}.groups", each, names, 1) for each in entry.groups),
                     tuple(self._count(f"{key}.group_size", each, names, 1) for each in entry.group_size),
                     tuple(
-                        str(each) if each in self.contents.buffers else self._count(f"{key}.args", each, names, -(1 << 31))
+                        str(each)
+                        if each in self.contents.buffers
+                        else self._count(f"{key}.args", each, names, -(1 << 31))
                         for each in entry.args
                     ),
                 )

@@ -5,6 +5,7 @@ from typing import Literal
 
 from search_spaces.results import Conditions, Origin, Subject
 from search_spaces.space import Gate, Setting, When, look_up
+from search_spaces.verification import ModelResult
 from search_spaces.work import Case, Value
 
 Verdict = Literal["changed", "kept", "undecided", "masked"]
@@ -81,6 +82,7 @@ class Table(Subject):
     gains: tuple[Gain, ...] = ()
     crossovers: tuple[Crossover, ...] = ()
     failures: tuple[Failure, ...] = ()
+    whole_models: tuple[ModelResult, ...] = ()
     skipped: dict[str, str] = field(default_factory=dict)
     # The median distance of shipped from itself, over models and batches, as a fraction.
     noise_floor: float | None = None
@@ -104,6 +106,8 @@ def describe_when(when: When) -> str:
     """A condition in words, such as `batch 4-8, rows 2048+`."""
     parts = []
     for axis, (low, high) in when.items():
-        span = f"{low}+" if high is None else f"<={high}" if low is None else f"{low}" if low == high else f"{low}-{high}"
+        span = (
+            f"{low}+" if high is None else f"<={high}" if low is None else f"{low}" if low == high else f"{low}-{high}"
+        )
         parts.append(f"{axis} {span}")
     return ", ".join(parts)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tuner.progress import Listener
     from tuner.results import import_files, load_table, samples
     from tuner.tuning import build, tune
+    from tuner.verifying import verify
 
 __all__ = [
     "GatetuneError",
@@ -23,6 +24,7 @@ __all__ = [
     "load_table",
     "samples",
     "tune",
+    "verify",
 ]
 
 _HOMES = {
@@ -32,6 +34,7 @@ _HOMES = {
     "tuner.progress": ("Listener",),
     "tuner.results": ("import_files", "load_table", "samples"),
     "tuner.tuning": ("build", "tune"),
+    "tuner.verifying": ("verify",),
 }
 
 

@@ -130,6 +130,37 @@ def build(
 
 
 @app.command()
+def verify(
+    device: DeviceOption = None,
+    source: Source = None,
+    models: Models = None,
+    types: Annotated[
+        list[str] | None, typer.Option("--type", metavar="T", help="Of synthetic models. Default: each changed type.")
+    ] = None,
+    flash_attention: Annotated[bool, typer.Option(help="Without it, llama-bench gets -fa 0 and builds sooner.")] = True,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Set earlier whole-model results aside.")] = False,
+    db: Db = None,
+) -> None:
+    """Time shipped against patched llama.cpp on whole models."""
+    from reports.terminal import verification
+    from tuner import verifying
+    from tuner.console import ConsoleListener
+
+    with ConsoleListener() as listener:
+        table = verifying.verify(
+            device,
+            source=source,
+            models=models or (),
+            types=types or (),
+            flash_attention=flash_attention,
+            fresh=fresh,
+            db=db,
+            listener=listener,
+        )
+    _show(verification(table))
+
+
+@app.command()
 def report(
     device: Annotated[str | None, typer.Argument(help="DEVICE or DEVICE@RUN. Default: the latest run.")] = None,
     db: Db = None,
@@ -147,7 +178,11 @@ def report(
 @app.command()
 def export(
     devices: Annotated[list[str] | None, typer.Argument(help="Default: every device in the database.")] = None,
-    format: Annotated[str, typer.Option(metavar="F", help="header, json or bundle.")] = "header",
+    format: Annotated[
+        str, typer.Option(metavar="F", help="header, patch, json, markdown, llama-bench or bundle.")
+    ] = "header",
+    source: Source = None,
+    force: Annotated[bool, typer.Option("--force", help="Patch a tree other than the one that was tuned.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
     db: Db = None,
 ) -> None:
@@ -158,7 +193,7 @@ def export(
     if format == "bundle" and output is None and sys.stdout.isatty():
         raise InputError("a bundle is binary; name a file with -o")
     with ConsoleListener() as listener:
-        content = exporting.export(devices or (), format=format, db=db, listener=listener)
+        content = exporting.export(devices or (), format=format, source=source, force=force, db=db, listener=listener)
     if output is None:
         typer.echo(content, nl=False)
     else:

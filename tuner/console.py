@@ -15,7 +15,14 @@ _LINE_EVERY_S = 15
 class ConsoleListener(Listener):
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-        columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn()
+        columns = (
+            "{task.description}",
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+            "left",
+            TimeRemainingColumn(),
+        )
         # A slow refresh, since on a CPU the bar competes with the kernels.
         self._bar = Progress(
             *columns, console=self._console, refresh_per_second=1, speed_estimate_period=600, redirect_stdout=False

@@ -1,29 +1,37 @@
 """Tables as files."""
 
+import json
 import os
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from db import bundle
 from db.store import Store
 from reports.header import header
+from reports.markdown import markdown
 from reports.table_json import tables_json
 from search_spaces.errors import InputError
 from tuner.progress import Listener
-from tuner.results import find_all
+from tuner.results import Found, find_all
 
-FORMATS = ("header", "json", "bundle")
+FORMATS = ("header", "patch", "json", "markdown", "llama-bench", "bundle")
 
 
 def export(
     devices: Sequence[str] = (),
     *,
     format: str = "header",
+    source: Path | None = None,
+    force: bool = False,
     db: str | Path | None = None,
     listener: Listener | None = None,
 ) -> bytes:
-    """The named devices' tables, or those of every device in the database, in one of `FORMATS`."""
+    """The named devices' tables, or those of every device in the database, in one of `FORMATS`.
+
+    A patch is for the tree at `source`. With `force` it is written even if other kernels were timed.
+    """
     listener = listener or Listener()
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}; choose from {', '.join(FORMATS)}")
@@ -31,12 +39,27 @@ def export(
         found = find_all(store, devices)
         for each in found:
             listener.say(f"{each.table.device}: {each.table.origin}, from {each.source}")
-        if format == "bundle":
+        if format == "patch":
+            from kernels.llama.source import open_tree
+            from tuner.patching import patch
+
+            return patch(found, partial(open_tree, source, listener.say), force, listener)
+        if format in ("bundle", "llama-bench"):
             if len(found) > 1:
-                raise InputError("a bundle holds one run; name one device")
-            return bundle.pack(found[0].recording(), found[0].table)
-    tables = [each.table for each in found]
-    return (header(tables) if format == "header" else tables_json(tables)).encode()
+                raise InputError(f"the {format} format holds one run; name one device")
+            return bundle.pack(found[0].recording(), found[0].table) if format == "bundle" else _raw_results(found[0])
+    write = {"header": header, "json": tables_json, "markdown": markdown}[format]
+    return write([each.table for each in found]).encode()
+
+
+def _raw_results(found: Found) -> bytes:
+    """llama-bench's own records as JSON lines, with `shipped` or `patched` for their commit."""
+    from tuner.deciding.whole_models import current_runs, latest_series
+
+    runs = current_runs(latest_series(found.recording().verifications), found.table.changed)
+    if not runs:
+        raise InputError(f"{found.table.device} has no whole-model results; run `gatetune verify` first")
+    return "".join(json.dumps(each) + "\n" for run in runs for cell in run.cells for each in cell.records).encode()
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -56,7 +56,8 @@ class Forecast:
     @classmethod
     def of(cls, cards: Sequence[Evidence], stages: Sequence[Stage], batch: int | None = None) -> "Forecast":
         """The cards' cases, or those of one batch, as the rounds of the given stages saw them."""
-        cases, noises, times_us = [], [], {}
+        cases: list[CaseEvidence] = []
+        noises, times_us = [], {}
         for card in cards:
             chosen = [each for each in card.cases.values() if batch in (None, each.case.batch)]
             index = {each.case: len(cases) + offset for offset, each in enumerate(chosen)}

@@ -30,7 +30,7 @@ class Found:
 
 
 def find(store: Store, name: str | None) -> Found:
-    """A device's latest run, or with `DEVICE@RUN` that one. With no name, the latest run of any device."""
+    """A device's latest finished run, or with `DEVICE@RUN` that one. With no name, the latest run of any device."""
     runs = store.runs()
     device, _, number = name.rpartition("@") if name and name.rpartition("@")[2].isdecimal() else (name, "", "")
     matches = [run for run in runs if not device or is_called(run.device, device)]
@@ -41,14 +41,16 @@ def find(store: Store, name: str | None) -> Found:
     if number:
         matches = [run for run in matches if run.id == int(number)]
     if matches:
-        return _from_run(store, max(matches, key=lambda run: (run.is_decided, run.id)))
+        return _from_run(store, max(matches, key=lambda run: (run.is_finished, run.id)))
 
     packaged = sorted(bundle.MEASURED.glob("*.bundle"))
     for path in packaged if device and not number else ():
         table = bundle.read_table(path)
         if is_called(table.device, str(device)):
             return Found(table, "the results that come with gatetune", partial(bundle.read_recording, path))
-    known = ", ".join([*(f"{short_name(run.device)}@{run.id}" for run in runs[-12:]), *(path.stem for path in packaged)])
+    known = ", ".join(
+        [*(f"{short_name(run.device)}@{run.id}" for run in runs[-12:]), *(path.stem for path in packaged)]
+    )
     missing = f"there are no results for {name!r}" if name else "the database has no results"
     raise InputError(f"{missing}; run `gatetune tune`{f', or name one of {known}' if known else ''}")
 
@@ -69,6 +71,28 @@ def _from_run(store: Store, run: RunInfo) -> Found:
     return Found(table, source, partial(store.recording, run.id), run.id)
 
 
+def stored_run(store: Store, found: Found) -> int:
+    """The run in the database. Results that come with the package are copied there first."""
+    return found.run or store.add_recording(f"packaged {found.table.device}", found.recording(), found.table)
+
+
+def by_architecture(found: Sequence[Found]) -> list[Table]:
+    """One table for each architecture. Cards that share one are decided together, with no harm to any."""
+    groups: dict[str, list[Found]] = {}
+    for each in sorted(found, key=lambda each: (each.table.arch, each.table.device)):
+        groups.setdefault(each.table.arch, []).append(each)
+    for cards in groups.values():
+        if len({card.table.digest for card in cards}) > 1:
+            names = " and ".join(f"{card.table.device} ({card.table.revision})" for card in cards)
+            raise InputError(f"{names} share an architecture but were tuned on different sources; tune them on one")
+    if all(len(cards) == 1 for cards in groups.values()):
+        return [cards[0].table for cards in groups.values()]
+
+    from tuner.deciding.decide import decide
+
+    return [decide(*(card.recording() for card in cards)) if cards[1:] else cards[0].table for cards in groups.values()]
+
+
 def load_table(device: str | None = None, *, db: str | Path | None = None) -> Table:
     """A device's table."""
     with Store(db, create=False) as store:
@@ -82,7 +106,9 @@ def samples(device: str | None = None, *, db: str | Path | None = None) -> pd.Da
     with Store(db, create=False) as store:
         recording = find(store, device).recording()
     raw = recording.samples
-    rounds = pd.DataFrame([(r.number, r.stage, r.set_aside) for r in recording.rounds], columns=["round", "stage", "set_aside"])
+    rounds = pd.DataFrame(
+        [(r.number, r.stage, r.set_aside) for r in recording.rounds], columns=["round", "stage", "set_aside"]
+    )
     cases = pd.DataFrame(recording.cases).iloc[raw["case"]].reset_index(drop=True)
     timed = raw[["time_us", "device_us"]].assign(arm=[str(recording.arms[arm]) for arm in raw["arm"]])
     return pd.concat([raw[["round"]].merge(rounds, how="left"), cases, timed], axis=1)

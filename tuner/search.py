@@ -49,7 +49,9 @@ class Search:
         self._listed = self.arms.plain() if self._sampled else self.arms.every()
         self.steps = (SMALL_SPACE if self._sampled else len(self._listed)) + CLOSING_STEPS
 
-    def run(self, storage: optuna.storages.BaseStorage, name: str, deadline: float, step: Callable[[int], None]) -> None:
+    def run(
+        self, storage: optuna.storages.BaseStorage, name: str, deadline: float, step: Callable[[int], None]
+    ) -> None:
         """`deadline`, on the monotonic clock, ends the trials; what they found is still timed to the end."""
         if self._time_shipped():
             sampler = self._options.sampler or optuna.samplers.TPESampler(seed=self._options.seed)
@@ -126,7 +128,7 @@ class Search:
                 for arm in standings.finalists():
                     paths = standings.paths(arm)
                     rounds = most if standings.error(paths) > _CLOSE_ENOUGH else least
-                    for column in paths.nonzero()[0]:
+                    for column in paths.nonzero()[0].tolist():
                         each = standings.forecast.cases[column]
                         seen = self.arms.on(arm, each.case)
                         if seen and len(each.rounds(each.checks[seen].path, ["finals"])) < rounds:

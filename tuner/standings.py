@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-
 from functools import cache
 
 import numpy as np

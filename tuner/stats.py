@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +63,7 @@ def noise_of(pairs: Sequence[Sequence[float]]) -> Noise:
     repeated = [case for case in pairs if len(case) >= 4]
     if len(repeated) < _LEAST_CASES_FOR_BIAS:
         return Noise(per_round)
-    within = _robust_variance([(b - a) / math.sqrt(2) for case in repeated for a, b in zip(case, case[1:], strict=False)])
+    within = _robust_variance([(b - a) / math.sqrt(2) for case in repeated for a, b in pairwise(case)])
     between = _robust_variance([sum(case) / len(case) for case in repeated])
     return Noise(per_round, 0.75 * max(0.0, between - within * float(np.mean([1 / len(case) for case in repeated]))))
 

@@ -64,7 +64,7 @@ class Trials:
 
         # Only a per-batch rule can do without the batches that a screen leaves half timed.
         if self._effort.prunes and knobs and all(knob.lead.per == ("batch",) for knob in knobs):
-            screen = {}
+            screen: dict[Case, list[Arm]] = {}
             for standings in before.values():
                 screen |= self._screen(arm, standings.heaviest_first())
             self._time(screen, number)
@@ -83,7 +83,9 @@ class Trials:
         self._meter.commit()
         self.tried.append(arm)
         gain = float(np.exp(np.concatenate([standings.log_gains(arm) for standings in now.values()]).mean()))
-        return Result("complete" if alive or not any(each.paths(arm).any() for each in now.values()) else "pruned", gain)
+        return Result(
+            "complete" if alive or not any(each.paths(arm).any() for each in now.values()) else "pruned", gain
+        )
 
     def _screen(self, arm: Arm, cases: Iterable[Case]) -> dict[Case, list[Arm]]:
         """The heaviest few cases that the arm changes, of different widths."""

@@ -54,7 +54,9 @@ def tune(
         raise InputError(f"a budget of {budget_s:g} s leaves no time; give a positive number of seconds")
     if seed < 0:
         raise InputError(f"the seed {seed} is negative; give 0 or more")
-    options = SearchOptions(effort=QUICK if quick else EXHAUSTIVE if exhaustive else DEFAULT, policy=Policy(), seed=seed)
+    options = SearchOptions(
+        effort=QUICK if quick else EXHAUSTIVE if exhaustive else DEFAULT, policy=Policy(), seed=seed
+    )
     found = find_device(device)
     with Store(db) as store:
         job = make_job(found, kernels, source, gates, types, models, all_variants, seed, listener)

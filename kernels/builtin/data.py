@@ -27,7 +27,9 @@ def _blocks(weight_type: str) -> Bytes:
 def inputs(case: Case, rng: np.random.Generator) -> Arrays:
     """The rows repeat with a prime period, which keeps the reference small."""
     per_row = case.cols // WEIGHT_TYPES[case.type].block_values
-    rows = _blocks(case.type)[rng.integers(_DISTINCT_BLOCKS, size=(_DISTINCT_ROWS, per_row))].reshape(_DISTINCT_ROWS, -1)
+    rows = _blocks(case.type)[rng.integers(_DISTINCT_BLOCKS, size=(_DISTINCT_ROWS, per_row))].reshape(
+        _DISTINCT_ROWS, -1
+    )
     return {
         "weights": rows[np.arange(case.rows) % _DISTINCT_ROWS],
         "x": rng.standard_normal((case.batch, case.cols), dtype=np.float32),

@@ -42,7 +42,9 @@ class DeclaredBench:
         for name in ("inputs", "reference"):
             if not callable(self._python.get(name)):
                 raise GatetuneError(f"{file.contents.python} has no function {name}; see docs/search-spaces.md")
-        self._sources = {each.source: file.beside(each.source).read_text("utf-8-sig") for each in file.contents.launches}
+        self._sources = {
+            each.source: file.beside(each.source).read_text("utf-8-sig") for each in file.contents.launches
+        }
         self._cases: dict[Case, _Loaded] = {}
         self._ring = Ring(self._queue)
 
@@ -57,10 +59,10 @@ class DeclaredBench:
         buffers = loaded.buffers | self._ring.place(loaded.cold)
         try:
             self._queue.run(self._enqueues(launches, buffers))
-        except BuildError as error:
-            return Check("crashed", detail=f"it does not compile: {error}")
-        except cl.Error as error:
-            if error.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE):
+        except BuildError as failure:
+            return Check("crashed", detail=f"it does not compile: {failure}")
+        except cl.Error as failure:
+            if failure.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE):
                 return Check("ineligible", detail="the device does not allow this group size")
             raise
 
@@ -131,7 +133,9 @@ class DeclaredBench:
                     loaded.buffers[name] = self._queue.buffer(size * np.dtype(entry.dtype).itemsize + GUARD_BYTES)
                     if entry.role == "output":
                         if np.size(results.get(name, ())) != size:
-                            raise GatetuneError(f"reference() must give {size} values for {name!r} on {case}; correct it")
+                            raise GatetuneError(
+                                f"reference() must give {size} values for {name!r} on {case}; correct it"
+                            )
                         loaded.expected[name] = Expected(np.asarray(results[name], np.float64))
             self._cases[case] = loaded
         return self._cases[case]

@@ -18,7 +18,9 @@ from search_spaces.work import DENSE_OPS, Arm, Case, Use, Workload, cases_of
 def declared_job(file: SpaceFile, device: Device, types: Sequence[str], models: Sequence[Model], seed: int) -> Job:
     contents = file.contents
     if device.api != "opencl":
-        raise InputError(f"{contents.name} has OpenCL kernels and {device.address} is not OpenCL; pass --device opencl:N")
+        raise InputError(
+            f"{contents.name} has OpenCL kernels and {device.address} is not OpenCL; pass --device opencl:N"
+        )
     types = choose_types(types or ["all"], contents.types)
     workload = _of_models(file, types, models) if models else file.workload(types)
     # Every expression is tried now, so that a mistake costs no device time.

@@ -62,4 +62,6 @@ class Ring:
 
     def _copy(self, arrays: dict[str, NDArray[Any]], index: int) -> dict[str, Any]:
         spans = {name: self._offsets[name] for name in arrays}
-        return {name: self._memory.get_sub_region(index * self._stride + at, size) for name, (at, size) in spans.items()}
+        return {
+            name: self._memory.get_sub_region(index * self._stride + at, size) for name, (at, size) in spans.items()
+        }

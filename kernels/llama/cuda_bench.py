@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from kernels.cuda_card import Card
 from kernels.devices import Device
@@ -22,12 +22,12 @@ from search_spaces.space import Space
 from search_spaces.weight_types import size_bytes
 from search_spaces.work import ROUTER_OP, Arm, Case
 
-# Long enough that starting a graph is about 2% of its time.
-GRAPH_US = 500.0
+# Long enough that starting and ending a graph is 1 to 2% of its time.
+GRAPH_US = 200.0
 COLD_FACTOR = 4
 # The kernels round their inputs to 8 bits, which costs about 0.01; Blackwell's FP4 kernels round them to 4.
 TOLERANCE, FP4_TOLERANCE, ROUTER_TOLERANCE = 0.04, 0.25, 1e-4
-_WEIGHTS_BYTES = 2 << 30
+_LEAST_FLUSH_BYTES = 32 << 20
 _KEPT_GRAPHS = 1500
 
 
@@ -70,15 +70,13 @@ class CudaSetup:
     # Libraries to load first, for a build that links cuBLAS.
     preload: tuple[Path, ...] = ()
     seed: int = 0
+    # The weights to rotate through, if a quarter of the free memory holds them. The largest case always fits.
+    weights_bytes: int = 2 << 30
+    # Put each matrix at the very end of its buffer, for a memory checker.
     at_end: bool = False
 
     def __call__(self) -> "CudaBench":
         return CudaBench(self)
-
-
-class _Captured(NamedTuple):
-    handle: int
-    launched: Launched
 
 
 class CudaBench:
@@ -96,43 +94,50 @@ class CudaBench:
         self._ggml = Ggml(setup.build / BASE, setup.build / BACKEND, setup.device.index)
         driver = self._ggml.backend_library
         self._capture = declare(driver, "gatetune_capture", "ppppp")
+        self._discard = declare(driver, "gatetune_discard", "vp")
+        self._instantiate = declare(driver, "gatetune_instantiate", "pp")
         self._release = declare(driver, "gatetune_release", "vp")
         self._time = declare(driver, "gatetune_time", "vpppzp")
 
-        self._flush = Buffer(self._ggml, align(COLD_FACTOR * setup.device.cache_bytes))
+        self._flush = Buffer(self._ggml, align(max(COLD_FACTOR * setup.device.cache_bytes, _LEAST_FLUSH_BYTES)))
         self._flush.fill(0, self._flush.size, 0)
         scratch = max(16 << 20, *(16 * vectors_in(case) * case.cols for case in setup.cases))
         declare(driver, "gatetune_reserve", "vpz")(self._ggml.backend, scratch)
-        weights_bytes = min(_WEIGHTS_BYTES, self._card.free_bytes() // 4)
+        weights_bytes = min(setup.weights_bytes, self._card.free_bytes() // 4)
         self._operands = Operands(self._ggml, setup.cases, weights_bytes, setup.seed)
         self._type = ""
         self._graphs: dict[Case, CaseGraph] = {}
-        self._captured: OrderedDict[tuple[Case, Arm], _Captured] = OrderedDict()
+        self._kept: OrderedDict[tuple[Case, Arm], int] = OrderedDict()
+        self._verdicts: dict[tuple[Case, Launched], tuple[float, str]] = {}
 
     def check(self, arm: Arm, case: Case) -> Check:
         if arm.route == "mmq" and case.type in self._setup.vector_only:
             return Check("ineligible", detail="this type has no MMQ kernel")
         graph = self._graph(case)
-        graph.poison()
-        captured = self._prepare(arm, case, run=True)
-        error, fault = graph.verdict(self._tolerance(case))
-        launched = captured.launched
+        recorded, launched = self._record(arm, case)
+        if (case, launched) in self._verdicts:
+            self._discard(recorded)  # These very kernels have been checked on this case.
+        else:
+            graph.poison()
+            self._keep(arm, case, recorded)
+            self._verdicts[case, launched] = graph.verdict(self._tolerance(case))
+        error, fault = self._verdicts[case, launched]
         ran = Check("ok", launched.route(case), launched.path, error)
-        if fault:
-            return ran._replace(status="wrong", detail=fault)
         if not self._is_as_asked(arm, case, launched):
-            self._release(self._captured.pop((case, arm)).handle)
-            return ran._replace(status="ineligible", detail=f"{launched.path} ran")
-        return ran
+            ran = ran._replace(status="ineligible", detail=f"{launched.path} ran")
+        return ran._replace(status="wrong", detail=fault) if fault else ran
 
     def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:
         groups = self._graph(case).groups
-        handles = [self._prepare(arm, case, run=False).handle for arm in arms]
-        # Routers read what the op before them wrote. Long graphs evict their own weights before they come round.
-        read_bytes = min(groups * _read_bytes(case), self._operands.weights.size // 2)
-        flush = case.op != ROUTER_OP and read_bytes < self._flush.size
-        timings = [self._run(handle, flush) for handle in handles]
-        return [Timing(host_us / groups, device_us / groups) for host_us, device_us in timings]
+        for arm in arms:
+            if (case, arm) not in self._kept:
+                self._keep(arm, case, self._record(arm, case)[0])
+            self._kept.move_to_end((case, arm))
+        # Whichever launch came first after a pause would be slower, so that one is not counted.
+        self._run(self._kept[case, arms[0]], flush=False)
+        timings = [self._run(self._kept[case, arm], flush=True) for arm in arms]
+        # Host and device work side by side in an engine, so the slower of the two sets the pace.
+        return [Timing(max(host_us, device_us) / groups, device_us / groups) for host_us, device_us in timings]
 
     def telemetry(self) -> dict[str, float]:
         return self._card.telemetry()
@@ -149,29 +154,27 @@ class CudaBench:
                 self._operands.load(case.type)
             self._type = case.type
         if case not in self._graphs:
-            # Only sizes the graph: a launch, and the weights at somewhat under the ceiling, less so at larger batches.
-            group_us = 4 + _read_bytes(case) / self._bandwidth_gb_s / 1e3 * (1.3 + 0.1 * min(case.batch, 8))
-            groups = 1 if self._setup.at_end else min(MAX_GROUPS, math.ceil(GRAPH_US / group_us))
-            self._graphs[case] = CaseGraph(self._ggml, self._operands, case, groups, at_end=self._setup.at_end)
+            groups = min(MAX_GROUPS, math.ceil(GRAPH_US / _rough_us(case, self._bandwidth_gb_s)))
+            at_end = self._setup.at_end
+            self._graphs[case] = CaseGraph(self._ggml, self._operands, case, 1 if at_end else groups, at_end=at_end)
         return self._graphs[case]
 
-    def _prepare(self, arm: Arm, case: Case, *, run: bool) -> _Captured:
-        """The arm's own CUDA graph. A new one always runs once, since its first launch uploads it."""
-        if (case, arm) not in self._captured:
-            self._forget(keep=_KEPT_GRAPHS)
-            listing = ctypes.c_char_p()
-            overrides = ctypes.byref(self._overrides(arm, case))
-            handle = self._capture(self._ggml.backend, self._graph(case).handle, overrides, ctypes.byref(listing))
-            self._captured[case, arm] = _Captured(handle, read_launches((listing.value or b"").decode(), case))
-            run = True
-        self._captured.move_to_end((case, arm))
-        if run:
-            self._run(self._captured[case, arm].handle, flush=False)
-        return self._captured[case, arm]
+    def _record(self, arm: Arm, case: Case) -> tuple[int, Launched]:
+        """A CUDA graph of what the backend launches for the arm."""
+        listing = ctypes.c_char_p()
+        overrides = ctypes.byref(self._overrides(arm, case))
+        recorded = self._capture(self._ggml.backend, self._graph(case).handle, overrides, ctypes.byref(listing))
+        return recorded, read_launches((listing.value or b"").decode(), case)
+
+    def _keep(self, arm: Arm, case: Case, recorded: int) -> None:
+        """Make the graph ready to time. It runs once, since its first launch uploads it."""
+        self._forget(keep=_KEPT_GRAPHS)
+        self._kept[case, arm] = self._instantiate(recorded)
+        self._run(self._kept[case, arm], flush=False)
 
     def _forget(self, keep: int) -> None:
-        while len(self._captured) > keep:
-            self._release(self._captured.popitem(last=False)[1].handle)
+        while len(self._kept) > keep:
+            self._release(self._kept.popitem(last=False)[1])
 
     def _run(self, handle: int, flush: bool) -> tuple[float, float]:
         times_us = (ctypes.c_double * 2)()
@@ -206,7 +209,9 @@ class CudaBench:
         return (FP4_TOLERANCE if is_fp4 else TOLERANCE) * matrices_in(case)
 
 
-def _read_bytes(case: Case) -> float:
-    """The weights that one group reads. Tokens pick their experts at random, and may pick the same."""
+def _rough_us(case: Case, bandwidth_gb_s: float) -> float:
+    """A guess at one group's time that only sizes its graph: a launch, then memory or arithmetic."""
     experts = case.experts * (1 - (1 - case.used / case.experts) ** case.batch) if case.experts else 1
-    return size_bytes(case.type, case.rows * case.cols) * matrices_in(case) * experts
+    values = case.rows * case.cols * matrices_in(case)
+    products = values * (case.used * case.batch if case.experts else 1.5 + min(case.batch, 8))
+    return 4 + max(1.2 * size_bytes(case.type, values) * experts, products / 4) / bandwidth_gb_s / 1e3

@@ -46,7 +46,13 @@ def build_for(tree: Tree, arch: str, types: Sequence[str], all_variants: bool, a
 
 
 def cuda_job(
-    device: Device, tree: Tree, build: Build, types: Sequence[str], models: Sequence[Model], all_variants: bool, seed: int
+    device: Device,
+    tree: Tree,
+    build: Build,
+    types: Sequence[str],
+    models: Sequence[Model],
+    all_variants: bool,
+    seed: int,
 ) -> Job:
     space = space_for(tree, build.manifest.gates, all_variants)
     workload = workload_for(space, types, models)
@@ -110,6 +116,10 @@ def space_for(tree: Tree, gates: Sequence[Setting], all_variants: bool) -> Space
         geometry = tuple(option for option in dict.fromkeys([*space.options["geometry"], *more]) if option != (8, 8))
         space = replace(space, gates=crossed, options={"geometry": geometry})
     return replace(space, shipped=_differences(space, gates))
+
+
+def has_all_variants(space: Space) -> bool:
+    return space.options != llama_cuda_space().options
 
 
 def _differences(space: Space, gates: Sequence[Setting]) -> tuple[Setting, ...]:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.reference import Bytes
+from kernels.reference import Bytes, Dequantize, gguf_dequantizer
 from search_spaces.errors import GatetuneError
 from search_spaces.weight_types import WEIGHT_TYPES
 
@@ -79,13 +79,14 @@ class Ggml:
     """`ggml.mul_mat(...)` calls `ggml_mul_mat`. Pointers are plain integers."""
 
     def __init__(self, base: Path, backend: Path, index: int) -> None:
+        self.base_path = base
         try:
-            self._base = ctypes.CDLL(str(base))
+            base_library = ctypes.CDLL(str(base))
             self.backend_library = ctypes.CDLL(str(backend))
         except OSError as error:
             raise GatetuneError(f"cannot load the build ({error}); delete {backend.parent} to build it anew") from None
         for name, signature in _SIGNATURES.items():
-            setattr(self, name, declare(self._base, f"ggml_{name}", signature))
+            setattr(self, name, declare(base_library, f"ggml_{name}", signature))
         registry = declare(self.backend_library, "ggml_backend_init", "p")()
         self.backend: int = self.backend_dev_init(self.backend_reg_dev_get(registry, index), None)
 
@@ -96,12 +97,17 @@ class Ggml:
         """Room for the descriptions of so many tensors and their graph, with no data."""
         return int(self.init(_InitParams(512 * tensors + 4096, None, True)))
 
-    def dequantize(self, weight_type: str, blocks: Bytes) -> NDArray[np.float32]:
-        """ggml's plain C dequantizer, for the types that the `gguf` package lacks."""
+
+def dequantizer(weight_type: str, base: Path) -> Dequantize:
+    """The `gguf` package's, or for a type that it lacks the plain C one in ggml's base library."""
+
+    def from_ggml(blocks: Bytes) -> NDArray[np.float32]:
         values = np.empty((len(blocks), WEIGHT_TYPES[weight_type].block_values), np.float32)
-        name = weight_type.lower().replace("_k", "_K")
-        declare(self._base, f"dequantize_row_{name}", "vppl")(blocks.ctypes.data, values.ctypes.data, values.size)
+        function = declare(ctypes.CDLL(str(base)), f"dequantize_row_{weight_type.lower().replace('_k', '_K')}", "vppl")
+        function(blocks.ctypes.data, values.ctypes.data, values.size)
         return values
+
+    return gguf_dequantizer(weight_type) or from_ggml
 
 
 class Buffer:

@@ -113,7 +113,9 @@ class CaseGraph:
         logits = self._input(F32, self._operands.logits_at, case.experts, case.batch, 1)
         probabilities = ggml.soft_max(context, logits)
         self._ids = ggml.argsort_top_k(context, probabilities, case.used)
-        weights = ggml.get_rows(context, ggml.reshape_3d(context, probabilities, 1, case.experts, case.batch), self._ids)
+        weights = ggml.get_rows(
+            context, ggml.reshape_3d(context, probabilities, 1, case.experts, case.batch), self._ids
+        )
         weights = ggml.reshape_2d(context, weights, case.used, case.batch)
         total = ggml.clamp(context, ggml.sum_rows(context, weights), _LEAST_WEIGHT, float("inf"))
         return int(ggml.reshape_3d(context, ggml.div(context, weights, total), 1, case.used, case.batch))

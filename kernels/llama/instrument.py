@@ -49,7 +49,9 @@ def instrumented(
 
     mmvq = sites.cutoff_site(files[MMVQ]).insert(_hook("mmvq_max_batch", "ne11 <= {}"))
     mmvq = sites.moe_site(mmvq).insert(_hook("moe_mmvq_max_batch", "{}"))
-    launcher = "{{(decltype(mmvq_block::launch)) gatetune_launcher(type, ncols_dst), {}, gatetune_set.mmvq_rows_per_block}}"
+    launcher = (
+        "{{(decltype(mmvq_block::launch)) gatetune_launcher(type, ncols_dst), {}, gatetune_set.mmvq_rows_per_block}}"
+    )
     mmvq = _HEADER + sites.geometry_site(mmvq).insert(_hook("mmvq_nwarps", launcher))
 
     # The copies call the original's host gates, not their own.

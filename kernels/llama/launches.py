@@ -7,7 +7,12 @@ from kernels.llama.instrument import FLIPPED
 from search_spaces.work import ROUTER_OP, Case
 
 # A mangled template name is its length, the name, and `I`.
-_KERNELS = {"13mul_mat_vec_qI": "mmvq", "17mul_mat_vec_q_moeI": "mmvq-moe", "13mul_mat_q_fewI": "few", "9mul_mat_qI": "mmq"}
+_KERNELS = {
+    "13mul_mat_vec_qI": "mmvq",
+    "17mul_mat_vec_q_moeI": "mmvq-moe",
+    "13mul_mat_q_fewI": "few",
+    "9mul_mat_qI": "mmq",
+}
 
 
 class Launched(NamedTuple):

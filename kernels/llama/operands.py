@@ -5,19 +5,18 @@ matrix whose product is known from a small one, so gigabytes of cold weights cos
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.llama.ggml import Buffer, Ggml
-from kernels.reference import Floats, gguf_dequantizer, random_blocks
+from kernels.llama.ggml import Buffer, Ggml, dequantizer
+from kernels.reference import Floats, random_blocks
 from search_spaces.weight_types import WEIGHT_TYPES, size_bytes
 from search_spaces.work import Case
 
 # A prime, so that rows of any length start at every point of the run before one repeats.
 PERIOD_BLOCKS = 251
-MAX_GROUPS = 48
+MAX_GROUPS = 32
 # ggml pads a matrix's last row to 512 values, and its kernels read the padding.
 PADDING_VALUES = 512
 _ALIGNMENT = 256
@@ -63,7 +62,9 @@ class Operands:
         self.outputs = Buffer(ggml, 8 * (align(4 * outputs) + (64 << 10)))
 
         rng = np.random.default_rng(seed)
-        count = max(_LOGITS_LIMIT, *(max(align(vectors_in(case), 8) * case.cols, case.batch * case.rows) for case in cases))
+        count = max(
+            _LOGITS_LIMIT, *(max(align(vectors_in(case), 8) * case.cols, case.batch * case.rows) for case in cases)
+        )
         self.values = rng.standard_normal(count, dtype=np.float32)
         # On a coarse grid, so that the router meets ties.
         self.logits = np.round(2 * rng.standard_normal(_LOGITS_LIMIT, dtype=np.float32)) / 2
@@ -79,7 +80,7 @@ class Operands:
         """Fill the weights with blocks of the type, unless they are there."""
         if weight_type == self._type:
             return
-        dequantize = gguf_dequantizer(weight_type) or partial(self._ggml.dequantize, weight_type)
+        dequantize = dequantizer(weight_type, self._ggml.base_path)
         blocks = random_blocks(weight_type, PERIOD_BLOCKS, np.random.default_rng(self._seed), dequantize)
         piece = np.tile(blocks.ravel(), (32 << 20) // blocks.size)
         for offset in range(0, self.weights.size, piece.size):

@@ -102,7 +102,9 @@ def _gate_functions(tree: Tree, files: Mapping[str, str]) -> str:
     guard, table = "0", ""
     if "mmvq_prefetch" not in absent:
         guard, table = sites.prefetch_guards(mmvq)[1][1], cpp.function(mmvq, sites.PREFETCH).source
-    parts.append(f"#if {guard}\n{table}#define PREFETCHES {sites.PREFETCH}\n#else\n#define PREFETCHES(type) false\n#endif")
+    parts.append(
+        f"#if {guard}\n{table}#define PREFETCHES {sites.PREFETCH}\n#else\n#define PREFETCHES(type) false\n#endif"
+    )
     return "\n".join(parts + [f"#define {macro} {body}" for macro, body in macros.items()]) + "\n"
 
 

@@ -114,9 +114,19 @@ def _add_geometry_parameters(text: str) -> str:
     parameters = r"\1, int c_nwarps = 0, int c_rows = 0>"
     edits = [
         (KERNEL, r"^(template <.*small_k.*)>$", parameters, "a template with small_k"),
-        (KERNEL, r"__launch_bounds__\((calc_nwarps\(.*\))\*", r"__launch_bounds__((c_nwarps ? c_nwarps : \1)*", "bounds"),
+        (
+            KERNEL,
+            r"__launch_bounds__\((calc_nwarps\(.*\))\*",
+            r"__launch_bounds__((c_nwarps ? c_nwarps : \1)*",
+            "bounds",
+        ),
         (KERNEL, r"(constexpr int nwarps = )(calc_nwarps)", r"\1c_nwarps ? c_nwarps : \2", "nwarps"),
-        (KERNEL, r"(constexpr int rows_per_cuda_block = )(calc_rows)", r"\1c_rows ? c_rows : \2", "rows_per_cuda_block"),
+        (
+            KERNEL,
+            r"(constexpr int rows_per_cuda_block = )(calc_rows)",
+            r"\1c_rows ? c_rows : \2",
+            "rows_per_cuda_block",
+        ),
         (LAUNCHER, r"^(template ?<.*small_k.*)>$", parameters, "a template with small_k"),
         (LAUNCHER, rf"({KERNEL}<[^>]*)>", r"\1, c_nwarps, c_rows>", f"a launch of {KERNEL}"),
     ]
@@ -196,7 +206,9 @@ def _fusion_site(text: str, signature: str, condition: str, arguments: str) -> S
         text = cpp.function(text, FUSER).substitute(condition, rf"\g<0> && {call}", f"the conditions for {name}")
         at = cpp.above_comments(text, cpp.function(text, FUSER).start)
         unused = ", ".join(re.findall(r"(\w+)[,)]", signature))
-        text = cpp.splice(text, at, at, f"static bool {signature} {{\n    GGML_UNUSED_VARS({unused});\n    return true;\n}}\n\n")
+        text = cpp.splice(
+            text, at, at, f"static bool {signature} {{\n    GGML_UNUSED_VARS({unused});\n    return true;\n}}\n\n"
+        )
     function = cpp.function(text, name)
     return Site(function, function.top)
 

@@ -63,11 +63,12 @@ def need_cuda_file(pattern: str) -> Path:
 class Cublas:
     """cuBLAS for whole models. Builds record no path to it, so that they can be moved."""
 
+    # In the order in which they must be loaded.
     libraries: tuple[Path, ...]
 
     @classmethod
     def find(cls) -> "Cublas":
-        return cls(tuple(need_cuda_file(f"lib/{name}.so.[0-9][0-9]") for name in ("libcublas", "libcublasLt")))
+        return cls(tuple(need_cuda_file(f"lib/{name}.so.[0-9][0-9]") for name in ("libcublasLt", "libcublas")))
 
     def library_path(self) -> str:
         """A value for LD_LIBRARY_PATH."""

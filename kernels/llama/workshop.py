@@ -14,7 +14,17 @@ from search_spaces.errors import GatetuneError
 
 BACKEND = "libggml-cuda.so"
 BASE = "libggml-base.so"
-PROGRAM_PARTS = ("CMakeLists.txt", "LICENSE", "cmake", "common", "ggml", "include", "src", "tools/llama-bench", "vendor")
+PROGRAM_PARTS = (
+    "CMakeLists.txt",
+    "LICENSE",
+    "cmake",
+    "common",
+    "ggml",
+    "include",
+    "src",
+    "tools/llama-bench",
+    "vendor",
+)
 # nvcc peaks near this on ggml's largest files.
 _BYTES_PER_JOB = 1536 << 20
 

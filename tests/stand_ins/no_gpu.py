@@ -13,7 +13,14 @@ from kernels.llama.graphs import CaseGraph
 from kernels.llama.toolkit import need_cuda_file
 
 DEVICE = Device(
-    api="cuda", index=0, name="Stand-in", arch="sm_90", driver="0", is_gpu=True, memory_bytes=8 << 30, cache_bytes=1 << 20
+    api="cuda",
+    index=0,
+    name="Stand-in",
+    arch="sm_90",
+    driver="0",
+    is_gpu=True,
+    memory_bytes=8 << 30,
+    cache_bytes=1 << 20,
 )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from search_spaces.space import Space
 from search_spaces.table import Crossover, Failure, Gain, Rule, Table
 from search_spaces.weight_types import in_ggml_order
 from search_spaces.work import Arm
-from tuner.deciding.judge import judge
+from tuner.deciding import whole_models
+from tuner.deciding.judge import Finding, judge
 from tuner.deciding.plans import Board, Policy
 from tuner.deciding.propose import Proposer
 from tuner.deciding.rules import rounded, write_rules
@@ -33,6 +34,9 @@ def decide(*recordings: Recording, policy: Policy | None = None) -> Table:
     fresh = first.origin == "measured" and not together
     choosing, judging = (CHOOSING, JUDGING) if fresh else (CHOOSING + JUDGING,) * 2
 
+    model_runs = [whole_models.latest_series(each.verifications) for each in recordings]
+    withdrawn = [each for runs in model_runs for each in whole_models.withdrawals(runs, first.space, policy)]
+
     rules: list[Rule] = []
     crossovers: list[Crossover] = []
     noise: list[float] = []
@@ -44,7 +48,16 @@ def decide(*recordings: Recording, policy: Policy | None = None) -> Table:
             continue
         proposer = Proposer(board_of(first.space, cards, choosing), policy)
         board = board_of(first.space, cards, judging)
-        findings = judge(board, proposer.propose(), policy)
+        proposed = proposer.propose()
+        refused = {
+            choice: Finding("kept", reason=each.reason)
+            for choice in proposed
+            for each in withdrawn
+            if each.type == name
+            and each.gate in board.knobs[choice.knob].settings(choice.option)
+            and (choice.slot is None or choice.slot.batch == each.batch)
+        }
+        findings = judge(board, proposed, policy, refused)
         rules += write_rules(proposer, findings, policy)
 
         plan = frozenset(choice for choice, finding in findings.items() if finding.verdict == "changed")
@@ -57,19 +70,24 @@ def decide(*recordings: Recording, policy: Policy | None = None) -> Table:
 
     exact = all(evidence.exact for card in by_card for evidence in card.values())
     order = list(first.space.by_name)
+    rules.sort(key=lambda rule: order.index(rule.gate))
+    changed = [rule for rule in rules if rule.verdict == "changed"]
+    current = [whole_models.current_runs(runs, changed) for runs in model_runs]
+    verified = [rule for rule in changed if all(whole_models.is_verified(rule, runs) for runs in current)]
     notes = ["One number per case: decided on point estimates, with no intervals."] if exact else []
     notes += ["Decided for these cards together; gains come from the rounds that chose the rules."] * together
     return Table(
         **asdict(first.subject) | {"device": " + ".join(each.subject.device for each in recordings)},
         origin=first.origin,
         date=max(each.date for each in recordings),
-        rules=tuple(sorted(rules, key=lambda rule: order.index(rule.gate))),
+        rules=tuple(replace(rule, verified=rule in verified) for rule in rules),
         gates=first.space.gates,
         shipped=first.space.shipped,
         generic=first.space.generic,
         gains=tuple(_gains(parts, exact)),
         crossovers=tuple(crossovers),
         failures=tuple(_failures([evidence for card in by_card for evidence in card.values()])),
+        whole_models=() if together else tuple(map(whole_models.result_of, current[0])),
         skipped=first.space.skipped,
         noise_floor=round(float(np.median(noise)), 5) if any(noise) else None,
         conditions={} if together else _conditions(first),
@@ -120,7 +138,7 @@ def _crossovers(space: Space, forecast: Forecast) -> Iterator[Crossover]:
                     check = each.checks.get(Arm(name))
                     if check and check.status == "ok":
                         sides[side, column] = forecast.numbers[column][check.path]
-        both = ~forecast.untimed(sides).any(axis=0)
+        both = np.asarray(~forecast.untimed(sides).any(axis=0))
         cells = forecast.touched(both)
         ours, theirs = np.exp(forecast.pick(forecast.log_ratio, np.where(both, sides, SHIPPED_PATH))) * both
         speedups = np.log((forecast.shares @ theirs)[cells] / (forecast.shares @ ours)[cells])
@@ -143,4 +161,8 @@ def _conditions(recording: Recording) -> dict[str, str | int | float]:
         readings = [each.telemetry[name] for each in recording.rounds if name in each.telemetry]
         conditions[name] = round(float(np.median(readings)))
     set_aside = sum(each.set_aside for each in recording.rounds)
-    return conditions | {"checks": len(recording.checks), "samples": len(recording.samples), "rounds_set_aside": set_aside}
+    return conditions | {
+        "checks": len(recording.checks),
+        "samples": len(recording.samples),
+        "rounds_set_aside": set_aside,
+    }

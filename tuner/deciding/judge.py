@@ -54,7 +54,9 @@ def paths_to_time(board: Board, plan: Plan) -> dict[int, set[int]]:
     return needed
 
 
-def judge(board: Board, plan: Plan, policy: Policy, refused: dict[Choice, Finding] | None = None) -> dict[Choice, Finding]:
+def judge(
+    board: Board, plan: Plan, policy: Policy, refused: dict[Choice, Finding] | None = None
+) -> dict[Choice, Finding]:
     """A finding for every choice. Those that fail go one at a time, since each changes what the rest are worth."""
     findings = dict(refused or {})
     while True:

@@ -99,7 +99,9 @@ class Board:
     def arm_of(self, column: int, path: int) -> Arm:
         """An arm that takes the path on the case."""
         each, numbers = self.forecast.cases[column], self.forecast.numbers[column]
-        arms = [arm for arm, check in each.checks.items() if numbers.get(check.path) == path and arm not in self._failed]
+        arms = [
+            arm for arm, check in each.checks.items() if numbers.get(check.path) == path and arm not in self._failed
+        ]
         return min(arms, key=lambda arm: each.checks[arm].status != "ok")
 
     def _within(self, rows: Range, slot: Slot) -> Mask:

@@ -7,6 +7,7 @@ scored with the per-batch knobs set anew under it, which is how route, prefetch 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -43,7 +44,17 @@ class Candidates:
         known = np.where(untimed, base, paths)
         added = forecast.log_gains(known) - forecast.log_gains(base)
         cautious = gains - forecast.errors(paths)
-        return cls(choices, forecast, known, base, gains, cautious, added, forecast.touched(known != base), untimed.any(1))
+        return cls(
+            choices,
+            forecast,
+            known,
+            base,
+            gains,
+            cautious,
+            added,
+            forecast.touched(known != base),
+            np.asarray(untimed.any(axis=1)),
+        )
 
     def pooled(self, log_gains: Floats) -> Floats:
         return np.asarray((log_gains * self.touched).sum(axis=1) / np.maximum(self.touched.sum(axis=1), 1))
@@ -66,7 +77,9 @@ class Candidates:
         family = [other for other, choice in enumerate(self.choices) if choice.option == self.choices[index].option]
         plain = family[-1]
         earned = self.pooled(self.added - self.added[plain])[index]
-        return bool(vetoed[plain] or earned >= math.log(policy.condition_worth)) and self._holds_left_out(family, policy)
+        return bool(vetoed[plain] or earned >= math.log(policy.condition_worth)) and self._holds_left_out(
+            family, policy
+        )
 
     def _holds_left_out(self, family: list[int], policy: Policy) -> bool:
         """Fit the row count without each model in turn. Every model must be unharmed by what the others choose."""
@@ -76,7 +89,9 @@ class Candidates:
             others = models != model
             if not others.any():
                 return False
-            scores = np.where(harmed[:, others].any(axis=1) | self.untimed[family], -np.inf, added[:, others].sum(axis=1))
+            scores = np.where(
+                harmed[:, others].any(axis=1) | self.untimed[family], -np.inf, added[:, others].sum(axis=1)
+            )
             fitted = int(np.argmax(scores.round(9)))
             if scores[fitted] > _EPSILON and harmed[fitted, ~others].any():
                 return False
@@ -160,7 +175,7 @@ class Proposer:
     def _extended(self, plan: Plan) -> Plan:
         """Let a rule take in a neighbouring batch that gains too little alone, while the rule stays worth it."""
         slots, whole = list(self.board.scopes), self.board.whole
-        pairs = list(zip(slots, slots[1:], strict=False))
+        pairs = list(pairwise(slots))
         for source, target in pairs + [(high, low) for low, high in reversed(pairs)]:
             for choice in sorted(each for each in plan if each.slot == source):
                 if source.experts != target.experts or any(each.slot == target for each in plan):
@@ -179,13 +194,12 @@ class Proposer:
 def rules_of(plan: Plan, slots: Sequence[Slot]) -> list[Plan]:
     """The plan's choices, with equal ones of neighbouring batches taken together."""
     rules: list[list[Choice]] = []
+    before = {high: low for low, high in pairwise(slots) if low.experts == high.experts}
     for choice in sorted(plan, key=lambda each: (each.knob, each.slot or Slot(0, 0))):
-        last = rules[-1][-1] if rules else None
-        if last and last.slot and choice.slot and last._replace(slot=choice.slot) == choice:
-            if last.slot.experts == choice.slot.experts and slots.index(choice.slot) == slots.index(last.slot) + 1:
-                rules[-1].append(choice)
-                continue
-        rules.append([choice])
+        if rules and choice.slot in before and rules[-1][-1] == choice._replace(slot=before[choice.slot]):
+            rules[-1].append(choice)
+        else:
+            rules.append([choice])
     return [frozenset(rule) for rule in rules]
 
 

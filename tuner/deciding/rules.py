@@ -145,5 +145,5 @@ def _merged(rules: list[Rule]) -> list[Rule]:
 
 def _key(rule: Rule) -> tuple[object, ...]:
     conditions = {axis: span for axis, span in rule.when.items() if axis != "batch"}
-    blocked = rule.reason if rule.verdict == "masked" or "at batch" in rule.reason else ""
+    blocked = rule.reason if rule.verdict == "masked" or "batch" in rule.reason or rule.gain is None else ""
     return rule.verdict, rule.value, rule.shipped, conditions, blocked, rule.gain if rule.verdict == "changed" else None

@@ -109,7 +109,7 @@ void gatetune_reserve(ggml_backend_t backend, size_t bytes) {
 }
 
 // `launches` stays valid until the next call.
-cudaGraphExec_t gatetune_capture(
+cudaGraph_t gatetune_capture(
         ggml_backend_t backend, ggml_cgraph * cgraph, const gatetune_overrides * overrides, const char ** launches) {
     static std::string lines;
     cudaStream_t stream = context_of(backend).stream();
@@ -123,10 +123,17 @@ cudaGraphExec_t gatetune_capture(
 
     lines     = list_launches(graph);
     *launches = lines.c_str();
+    return graph;
+}
 
+void gatetune_discard(cudaGraph_t graph) {
+    CUDA_CHECK(cudaGraphDestroy(graph));
+}
+
+cudaGraphExec_t gatetune_instantiate(cudaGraph_t graph) {
     cudaGraphExec_t exec;
     CUDA_CHECK(cudaGraphInstantiate(&exec, graph, 0));
-    CUDA_CHECK(cudaGraphDestroy(graph));
+    gatetune_discard(graph);
     return exec;
 }
 
@@ -134,7 +141,9 @@ void gatetune_release(cudaGraphExec_t exec) {
     CUDA_CHECK(cudaGraphExecDestroy(exec));
 }
 
-// Runs the graph once, after reading `flush_bytes` of zeros to empty the cache. Gives host and device microseconds.
+// Runs the graph once, and gives the microseconds that the host spent launching it and the device running it.
+// The launch is queued behind a read of `flush_bytes` of zeros. That empties the cache, and it keeps the device
+// busy meanwhile, as a model's earlier ops do: launched into an idle device, a graph starts 5 to 15 us late.
 void gatetune_time(ggml_backend_t backend, cudaGraphExec_t exec, void * flush, size_t flush_bytes, double * times_us) {
     static cudaEvent_t start = nullptr, stop = nullptr;
     if (!start) {
@@ -145,14 +154,12 @@ void gatetune_time(ggml_backend_t backend, cudaGraphExec_t exec, void * flush, s
     if (flush_bytes > 0) {
         gatetune_read<<<2048, 256, 0, stream>>>((const int4 *) flush, flush_bytes/sizeof(int4), (int *) flush);
     }
-    CUDA_CHECK(cudaStreamSynchronize(stream));
-
-    const auto before = std::chrono::steady_clock::now();
     CUDA_CHECK(cudaEventRecord(start, stream));
+    const auto before = std::chrono::steady_clock::now();
     CUDA_CHECK(cudaGraphLaunch(exec, stream));
+    times_us[0] = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - before).count();
     CUDA_CHECK(cudaEventRecord(stop, stream));
     CUDA_CHECK(cudaStreamSynchronize(stream));
-    times_us[0] = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - before).count();
 
     float ms;
     CUDA_CHECK(cudaEventElapsedTime(&ms, start, stop));

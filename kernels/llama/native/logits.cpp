@@ -1,4 +1,4 @@
-// Runs fixed token ids through a model at given batch sizes and writes every token's logits as float32.
+// Runs fixed token ids through a model, four batches of each given size, and writes every token's logits as float32.
 // It prints how many distinct experts the routers chose, which is 0 for a dense model.
 //
 //     gatetune-logits MODEL OUTPUT FLASH_ATTENTION BATCH...
@@ -80,7 +80,7 @@ int main(int argc, char ** argv) {
     bool ok = model && output;
     for (int i = 4; ok && i < argc; ++i) {
         const int size = std::atoi(argv[i]);
-        ok = decode(model, flash, size, 2*size, output, nullptr);
+        ok = decode(model, flash, size, 4*size, output, nullptr);
     }
     std::set<int32_t> experts;
     ok = ok && decode(model, flash, 8, 64, nullptr, &experts) && std::fclose(output) == 0;

@@ -1,0 +1,136 @@
+"""The shipped and the patched build on odd row counts: against the reference, then under compute-sanitizer.
+
+    python benchmarks/odd_shapes.py --device cuda:0 --type Q4_K --type Q4_0 --type Q2_K
+
+It uses the device's table. The exit status is 1 if the patched build has a fault that the shipped one lacks.
+"""
+
+import argparse
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from kernels.devices import find_device
+from kernels.llama import builds, cuda_job
+from kernels.llama.cuda_bench import CudaSetup
+from kernels.llama.patch import patched_files
+from kernels.llama.source import open_tree
+from kernels.llama.toolkit import Cublas, find_program
+from kernels.worker import Worker
+from search_spaces.results import Check
+from search_spaces.work import SHIPPED, Case
+from tuner.console import ConsoleListener
+from tuner.results import load_table
+
+# All lie above the usual row thresholds. The first fills no block; the others fill blocks of 4 and 8, but no tile.
+ROWS = (5121, 5124, 5128)
+COLS = 4608
+
+
+def odd_cases(types: Sequence[str]) -> tuple[Case, ...]:
+    return tuple(
+        case
+        for name in types
+        for rows in ROWS
+        for case in (
+            *(Case("matmul", name, rows, COLS, batch) for batch in range(1, 9)),
+            *(Case(op, name, rows, COLS, 1) for op in ("matmul_add", "glu")),
+            *(Case(op, name, rows, COLS, batch, 4, 2) for op in ("expert_glu", "expert_matmul") for batch in (1, 3, 8)),
+        )
+    )
+
+
+def check_all(setup: CudaSetup) -> dict[Case, Check]:
+    with Worker(setup, 120) as bench:
+        return {case: bench.check(SHIPPED, case) for case in setup.cases}
+
+
+def sanitize(sanitizer: str, setup: CudaSetup) -> Counter[str]:
+    """How often memcheck reports each kind of error in each kernel. Every matrix ends where its buffer does."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(pickle.dumps(replace(setup, at_end=True)))
+        flags = ["--print-limit=0", "--show-backtrace=no", "--report-api-errors=no", "--destroy-on-device-error=kernel"]
+        done = subprocess.run(
+            [sanitizer, *flags, sys.executable, __file__, "--child", file.name], capture_output=True, text=True
+        )
+    if f"ran {len(setup.cases)} cases" not in done.stdout or "ERROR SUMMARY" not in done.stdout:
+        sys.exit(f"the run under compute-sanitizer did not finish:\n{done.stdout[-1500:]}{done.stderr[-1500:]}")
+    errors = re.findall(
+        r"^=+ (\S.*?)(?: of size \d+ bytes?)?\n=+ +at (?:.*\n=+ +.*?)??(?:void )?(\w+<.*>|\w+)\(", done.stdout, re.M
+    )
+    total = int(re.findall(r"ERROR SUMMARY: (\d+)", done.stdout)[0])
+    if total and not errors:
+        sys.exit(f"compute-sanitizer's {total} errors could not be read:\n{done.stdout[:3000]}")
+    # The patch gives the shipped kernels two more template arguments, both 0.
+    return Counter(f"{kind} in {kernel.replace(', (int)0, (int)0>', '>')}" for kind, kernel in errors)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--source", type=Path)
+    parser.add_argument("--type", action="append", default=[])
+    parser.add_argument("--db")
+    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        own: CudaSetup = pickle.loads(arguments.child.read_bytes())
+        bench = own()
+        print(f"ran {len([bench.check(SHIPPED, case) for case in own.cases])} cases")
+        return
+
+    sanitizer = find_program("compute-sanitizer") or sys.exit("compute-sanitizer is not on PATH")
+    device = find_device(arguments.device)
+    table = load_table(device.name, db=arguments.db)
+    with ConsoleListener() as listener:
+        tree, building = open_tree(arguments.source, listener.say), partial(listener.advance, "Building")
+        types = cuda_job.chosen_types(tree, arguments.type, ())
+        shipped = builds.shipped_build(tree, device.arch, types, False, building)
+        patched = builds.patched_build(tree, device.arch, shipped, patched_files(tree, [table]), building)
+    cases, space = odd_cases(types), cuda_job.space_for(tree, shipped.manifest.gates, False)
+    setups = [
+        CudaSetup(
+            build=build.folder,
+            device=device,
+            space=space,
+            cases=cases,
+            preload=Cublas.find().libraries,
+            weights_bytes=0,
+        )
+        for build in (shipped, patched)
+    ]
+
+    with ThreadPoolExecutor() as pool:
+        before, after = pool.map(check_all, setups)
+        rerouted = [case for case in cases if before[case].path != after[case].path]
+        print(f"{device.name}: {len(cases)} cases, {len(rerouted)} launched differently by the patch")
+        for name, checks in (("shipped", before), ("patched", after)):
+            wrong = [case for case in cases if checks[case].status != "ok"]
+            worst = max(checks[case].error or 0 for case in cases if case not in wrong)
+            print(f"{name}: {len(cases) - len(wrong)} match the reference, with errors up to {worst:.2g}")
+            print(
+                *(f"  wrong: {case} ({checks[case].path}): {checks[case].detail}\n" for case in wrong),
+                sep="",
+                end="",
+                flush=True,
+            )
+        old, new = pool.map(partial(sanitize, sanitizer), setups)
+
+    print(f"compute-sanitizer: {old.total()} errors in shipped, {new.total()} in patched")
+    for finding in sorted(old | new):
+        print(f"  {old[finding]:>6} {new[finding]:>6}  {finding}")
+    own_faults = [case for case in rerouted if after[case].status != "ok"] + list(new.keys() - old.keys())
+    print(f"faults of the patched build alone: {len(own_faults)}")
+    sys.exit(bool(own_faults))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""The default search against --exhaustive, on one device.
+
+    python benchmarks/search_speed.py --device cuda:0
+
+Tunes twice with the default search and once exhaustively, then times all three tables on rounds of their own.
+"""
+
+import argparse
+import random
+import resource
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+
+from db.store import Store
+from kernels.bench import Bench, Job
+from kernels.devices import find_device
+from kernels.worker import Worker
+from search_spaces.results import Check, Conditions, Timing
+from search_spaces.table import Table
+from search_spaces.work import SHIPPED, Arm, Case, cases_of
+from tuner.console import ConsoleListener
+from tuner.deciding.plans import Policy
+from tuner.dispatch import changes_of, resolve
+from tuner.running import run_job
+from tuner.search import SearchOptions
+from tuner.stats import Noise, trimmed_estimate
+from tuner.trials import DEFAULT, EXHAUSTIVE
+from tuner.tuning import make_job, sole_use
+
+SCORING_ROUNDS = 9
+
+
+class Stopwatch:
+    """A bench that adds up how long the device was held, for checks and timings alike."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self.held_s = 0.0
+        self.timings = 0
+
+    def check(self, arm: Arm, case: Case) -> Check:
+        start = time.perf_counter()
+        check = self._bench.check(arm, case)
+        self.held_s += time.perf_counter() - start
+        return check
+
+    def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:
+        start = time.perf_counter()
+        timings = self._bench.time(case, arms)
+        self.held_s += time.perf_counter() - start
+        self.timings += len(arms)
+        return timings
+
+    def telemetry(self) -> dict[str, float]:
+        return self._bench.telemetry()
+
+    def conditions(self) -> Conditions:
+        return self._bench.conditions()
+
+
+def score(job: Job, bench: Bench, tables: dict[str, Table]) -> dict[str, float]:
+    """Each table's gain over shipped, as a geometric mean over models, types and batches 1 to 8."""
+    workload = tuple(use for use in job.workload if use.case.batch <= 8)
+    times_us: dict[tuple[str, Case], float] = {}
+    for case in sorted(cases_of(workload), key=lambda case: case.type):
+        arms = {"shipped": SHIPPED}
+        for name, table in tables.items():
+            changes = changes_of(table, job.space, case)
+            arms[name] = resolve(job.space, changes, case, partial(bench.check, case=case)) or SHIPPED
+        order = list(set(arms.values()))
+        rounds: dict[Arm, list[float]] = {arm: [] for arm in order}
+        for _ in range(SCORING_ROUNDS):
+            random.shuffle(order)
+            for arm, timing in zip(order, bench.time(case, order), strict=True):
+                rounds[arm].append(timing.time_us)
+        times_us |= {(name, case): trimmed_estimate(rounds[arm], Noise()).value for name, arm in arms.items()}
+
+    def step_us(name: str, cell: tuple[str, str, int]) -> float:
+        uses = (use for use in workload if (use.model, use.quant, use.case.batch) == cell)
+        return sum(use.per_step * times_us[name, use.case] for use in uses)
+
+    cells = {(use.model, use.quant, use.case.batch) for use in workload}
+    return {name: geometric_mean(step_us("shipped", cell) / step_us(name, cell) for cell in cells) for name in tables}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device")
+    parser.add_argument("--source", type=Path)
+    parser.add_argument("--type", action="append", help="default on CUDA: Q4_0 and Q4_K")
+    parser.add_argument("--model", action="append", help="default on CUDA: Llama-3.2-1B and Llama-3.1-8B")
+    arguments = parser.parse_args()
+
+    device = find_device(arguments.device)
+    on_cuda = device.api == "cuda"
+    types = arguments.type or ["Q4_0", "Q4_K"] * on_cuda
+    models = arguments.model or ["Llama-3.2-1B", "Llama-3.1-8B"] * on_cuda
+    with ConsoleListener() as listener:
+        job = make_job(device, None, arguments.source, (), types, models, False, 0, listener)
+
+    tables, watches, wall_s = {}, {}, {}
+    searches = {"default": DEFAULT, "exhaustive": EXHAUSTIVE, "default again": DEFAULT}
+    with sole_use(device), tempfile.TemporaryDirectory() as folder, Store(Path(folder) / "runs.db") as store:
+        for seed, (name, effort) in enumerate(searches.items()):
+            # A worker of its own, so that no search finds the checks of another already made.
+            with Worker(job.open_bench, job.timeout_s) as bench:
+                bench.conditions()
+                watches[name], start = Stopwatch(bench), time.perf_counter()
+                options = SearchOptions(effort=effort, policy=Policy(), seed=seed)
+                tables[name] = run_job(job, watches[name], store, options, fresh=True)
+                wall_s[name] = time.perf_counter() - start
+                if len(tables) == len(searches):
+                    gains = score(job, bench, tables)
+
+    print(f"{device.name}, {job.subject.kernels} {job.subject.revision}")
+    print(f"{'search':<15}{'gain':>7}{'table time':>12}{'device s':>10}{'share':>7}{'timings':>9}{'wall s':>8}")
+    for name, watch in watches.items():
+        share = watch.held_s / watches["exhaustive"].held_s
+        slower = gains["exhaustive"] / gains[name]
+        print(
+            f"{name:<15}{gains[name]:>7.3f}{slower:>12.4f}{watch.held_s:>10.1f}{share:>7.2f}{watch.timings:>9}{wall_s[name]:>8.1f}"
+        )
+    print(f"the two default tables differ by {abs(gains['default'] / gains['default again'] - 1):.2%}")
+    peak_kib = sum(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    print(f"peak host memory, tuner and worker: {peak_kib / 2**20:.2f} GiB")
+
+
+if __name__ == "__main__":
+    main()

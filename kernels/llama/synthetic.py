@@ -1,0 +1,111 @@
+"""Write a GGUF model of random weights that llama.cpp runs as it would a real one of that shape."""
+
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from kernels.reference import WEIGHT_RMS, Dequantize, random_blocks
+from search_spaces.errors import GatetuneError
+from search_spaces.gguf_header import Tensor
+from search_spaces.models import Dimensions
+from search_spaces.weight_types import WEIGHT_TYPES, size_bytes
+
+_DISTINCT_BLOCKS = 2048
+# A prime number of blocks, so that no two rows of a matrix start at the same point.
+_POOL_BLOCKS = 262139
+
+
+def model_bytes(dimensions: Dimensions, weight_type: str) -> int:
+    return sum(size_bytes(weight_type, math.prod(tensor.shape)) for tensor in dimensions.matrices(weight_type))
+
+
+def fitted(dimensions: Dimensions, weight_type: str, limit_bytes: int) -> Dimensions:
+    """The model with as many of its layers as fit in the limit, and at least one."""
+    fixed, one = (model_bytes(replace(dimensions, layers=layers), weight_type) for layers in (0, 1))
+    return replace(dimensions, layers=max(1, min(dimensions.layers, (limit_bytes - fixed) // (one - fixed))))
+
+
+def write_model(path: Path, dimensions: Dimensions, weight_type: str, dequantize: Dequantize) -> None:
+    needed, free = model_bytes(dimensions, weight_type) * 21 // 20, shutil.disk_usage(path.parent).free
+    if needed > free:
+        raise GatetuneError(
+            f"a synthetic model needs {needed >> 20} MiB and {path.parent} has {free >> 20} MiB free; "
+            "free some space, or set GATETUNE_CACHE to a folder on a larger disk"
+        )
+    rng = np.random.default_rng(0)
+    pool = random_blocks(weight_type, _DISTINCT_BLOCKS, rng, dequantize)[
+        rng.integers(_DISTINCT_BLOCKS, size=_POOL_BLOCKS)
+    ]
+    floats, matrices = _float_tensors(dimensions, rng), dimensions.matrices(weight_type)
+
+    writer = gguf.GGUFWriter(path, "llama")
+    _describe(writer, dimensions, weight_type)
+    for name, values in floats.items():
+        writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
+    for tensor in matrices:
+        size = size_bytes(weight_type, math.prod(tensor.shape))
+        number: Any = WEIGHT_TYPES[weight_type].number
+        writer.add_tensor_info(tensor.name, tensor.shape[::-1], np.dtype(np.float32), size, raw_dtype=number)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for values in floats.values():
+        writer.write_tensor_data(values)
+    ring = np.concatenate([pool, pool])
+    for tensor in matrices:
+        writer.write_tensor_data(_weights(tensor, ring, int(rng.integers(_POOL_BLOCKS))))
+    writer.close()
+
+
+def _weights(tensor: Tensor, ring: NDArray[np.uint8], start: int) -> NDArray[np.uint8]:
+    blocks = math.prod(tensor.shape) // WEIGHT_TYPES[tensor.type].block_values
+    turn = ring[start : start + _POOL_BLOCKS]
+    return turn[:blocks] if blocks <= _POOL_BLOCKS else np.resize(turn, (blocks, turn.shape[1]))
+
+
+def _float_tensors(dimensions: Dimensions, rng: np.random.Generator) -> dict[str, NDArray[np.float32]]:
+    """Norms and routers.
+
+    The norms keep each branch about as large as the token's embedding. With norms of 1 the branches drown it,
+    all tokens come to look alike, and the routers send them to the same few experts.
+    """
+    width = dimensions.width
+    gain = WEIGHT_RMS * math.sqrt(width)
+    attention = WEIGHT_RMS / gain**2 / 2
+    ffn = math.sqrt(2 / (gain**2 * math.sqrt(dimensions.ffn)))
+    tensors = {"output_norm.weight": np.ones(width, np.float32)}
+    for layer in range(dimensions.layers):
+        tensors[f"blk.{layer}.attn_norm.weight"] = np.full(width, attention, np.float32)
+        tensors[f"blk.{layer}.ffn_norm.weight"] = np.full(width, ffn, np.float32)
+        if dimensions.experts:
+            router = rng.standard_normal((dimensions.experts, width)) / (ffn * math.sqrt(width))
+            tensors[f"blk.{layer}.ffn_gate_inp.weight"] = router.astype(np.float32)
+    return tensors
+
+
+def _describe(writer: gguf.GGUFWriter, dimensions: Dimensions, weight_type: str) -> None:
+    writer.add_name(f"synthetic {weight_type}")
+    file_types = (f"MOSTLY_{weight_type}{suffix}" for suffix in ("", "_S", "_MOE"))
+    for name in [name for name in file_types if name in gguf.LlamaFileType.__members__][:1]:
+        writer.add_file_type(gguf.LlamaFileType[name])
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(dimensions.vocabulary)
+    writer.add_context_length(4096)
+    writer.add_block_count(dimensions.layers)
+    writer.add_embedding_length(dimensions.width)
+    writer.add_feed_forward_length(dimensions.ffn)
+    writer.add_head_count(dimensions.heads)
+    writer.add_head_count_kv(dimensions.kv_heads)
+    writer.add_key_length(dimensions.head_size)
+    writer.add_value_length(dimensions.head_size)
+    writer.add_rope_dimension_count(dimensions.head_size)
+    writer.add_layer_norm_rms_eps(1e-6)
+    if dimensions.experts:
+        writer.add_expert_count(dimensions.experts)
+        writer.add_expert_used_count(dimensions.used)

@@ -1,0 +1,65 @@
+"""The tables and conditions that a reviewer of a gate change asks for, with no prose."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from reports.summary import describe_gain, describe_model, mean_speedup
+from reports.terminal import describe_conditions
+from reports.text import in_markdown
+from search_spaces.profiles import unmeasured_cards
+from search_spaces.table import Table, describe_when
+from search_spaces.verification import ModelResult, Speedup
+from search_spaces.work import show
+
+
+def markdown(tables: Sequence[Table]) -> str:
+    return "\n".join(part for table in tables for part in _parts(table))
+
+
+def _parts(table: Table) -> Iterator[str]:
+    yield f"## {in_markdown(table.device)}\n"
+    conditions = {
+        "Architecture": table.arch,
+        "Driver": table.driver,
+        "Kernels": f"{table.kernels} {table.revision}",
+        "Compiler": table.compiler,
+        "Origin": f"{table.origin} {table.date}",
+        "Conditions": ", ".join(describe_conditions(table)),
+        "Same architecture, not measured": ", ".join(unmeasured_cards(table.arch, table.device)),
+    }
+    yield _grid(["Condition", "Value"], ([name, value] for name, value in conditions.items() if value))
+
+    yield "### Rules\n"
+    rules = (
+        [
+            rule.gate, rule.type or "all", describe_when(rule.when), show(rule.shipped), show(rule.value),
+            describe_gain(rule.gain, rule.interval), "verified" if rule.verified else "kernel-only",
+        ]
+        for rule in table.changed
+    )  # fmt: skip
+    yield _grid(["Gate", "Type", "When", "Shipped", "Tuned", "Kernel gain (95% interval)", "Evidence"], rules)
+
+    if table.whole_models:
+        yield "### Whole models\n"
+        summaries = (
+            [describe_model(each), f"{mean_speedup(each):.3f}", f"{each.logits_error:g}", str(each.launches_confirmed)]
+            for each in table.whole_models
+        )
+        yield _grid(["Model", "Speedup, ub 1-8", "Logits distance", "Launches confirmed"], summaries)
+        for result in table.whole_models:
+            yield f"#### {in_markdown(describe_model(result))}\n"
+            yield _grid(["Test", "t/s shipped", "t/s patched", "Speedup (95% interval)", "Control"], _cells(result))
+
+
+def _cells(result: ModelResult) -> Iterator[list[str]]:
+    for each in result.speedups:
+        gain = describe_gain(each.gain, each.interval)
+        yield [_test(each), f"{each.shipped:.1f}", f"{each.patched:.1f}", gain, "unchanged" * each.control]
+
+
+def _test(each: Speedup) -> str:
+    return {"prompt": f"pp128, ub {each.batch}", "lm_head": f"pp{each.batch}, embd", "generation": "tg64"}[each.test]
+
+
+def _grid(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [columns, ["---"] * len(columns), *([in_markdown(cell) for cell in row] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
