@@ -116,7 +116,7 @@ class Store:
             rounds = connection.execute(sa.select(RoundRow).where(RoundRow.run_id == run).order_by(RoundRow.id)).all()
             columns = SampleRow.round_id, SampleRow.case_id, SampleRow.arm_id, SampleRow.time_us, SampleRow.device_us
             timed = sa.select(*columns).join(RoundRow).where(RoundRow.run_id == run)
-            rows = connection.execute(timed.order_by(SampleRow.round_id, SampleRow.position)).tuples().all()
+            rows = connection.execute(timed.order_by(SampleRow.round_id, SampleRow.position)).all()
             verified = sa.select(VerificationRow.record).where(VerificationRow.run_id == run)
             records = connection.scalars(verified.order_by(VerificationRow.id)).all()
 

@@ -69,7 +69,7 @@ class RunRows:
 
     def add_workload(self, connection: sa.Connection, workload: Workload) -> None:
         query = sa.select(UseRow.case_id, UseRow.model).join(CaseRow).where(CaseRow.run_id == self._run)
-        stored = set(connection.execute(query).tuples())
+        stored = {tuple(row) for row in connection.execute(query)}
         self.know(connection, (use.case for use in workload), ())
         rows = [
             {"case_id": self._cases[use.case], "model": use.model, "quant": use.quant, "per_step": use.per_step}

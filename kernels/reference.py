@@ -23,7 +23,9 @@ def gguf_dequantizer(weight_type: str) -> Dequantize | None:
 
     def dequantize(blocks: Bytes) -> NDArray[np.float32]:
         with np.errstate(all="ignore"):
-            return np.asarray(gguf.dequantize(blocks, gguf.GGMLQuantizationType[weight_type]), np.float32)
+            # As one long row, since the package works through 16 rows at a time.
+            values = gguf.dequantize(blocks.reshape(1, -1), gguf.GGMLQuantizationType[weight_type])
+        return np.asarray(values, np.float32).reshape(len(blocks), -1)
 
     try:
         dequantize(np.zeros((1, WEIGHT_TYPES[weight_type].block_bytes), np.uint8))

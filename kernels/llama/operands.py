@@ -103,9 +103,11 @@ class Operands:
         block = WEIGHT_TYPES[case.type]
         per_row, count = case.cols // block.block_values, align(vectors_in(case), 8)
         if (case.cols, count) not in self._products:
-            rows = self._run[(np.arange(PERIOD_BLOCKS)[:, None] + np.arange(per_row)) % PERIOD_BLOCKS]
-            vectors = self.values[: count * case.cols].reshape(count, case.cols).astype(np.float64)
-            self._products[case.cols, count] = vectors @ rows.reshape(PERIOD_BLOCKS, case.cols).T
+            # Every piece of each vector times every block; a row that starts at `phase` is a diagonal of that.
+            pieces = self.values[: count * case.cols].reshape(-1, block.block_values).astype(np.float64)
+            dots = (pieces @ self._run.T).reshape(count, per_row, PERIOD_BLOCKS)
+            place, phase = np.arange(per_row)[:, None], np.arange(PERIOD_BLOCKS)
+            self._products[case.cols, count] = dots[:, place, (phase + place) % PERIOD_BLOCKS].sum(axis=1)
 
         experts = np.zeros((case.batch, 1), np.int64) if ids is None else ids.astype(np.int64)
         row_numbers = experts[:, :, None] * case.rows + np.arange(min(case.rows, PERIOD_BLOCKS))

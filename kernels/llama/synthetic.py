@@ -2,9 +2,9 @@
 
 import math
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from kernels.reference import WEIGHT_RMS, Dequantize, random_blocks
 from search_spaces.errors import GatetuneError
-from search_spaces.gguf_header import Tensor
 from search_spaces.models import Dimensions
 from search_spaces.weight_types import WEIGHT_TYPES, size_bytes
 
@@ -59,14 +58,22 @@ def write_model(path: Path, dimensions: Dimensions, weight_type: str, dequantize
         writer.write_tensor_data(values)
     ring = np.concatenate([pool, pool])
     for tensor in matrices:
-        writer.write_tensor_data(_weights(tensor, ring, int(rng.integers(_POOL_BLOCKS))))
+        turn = ring[rng.integers(_POOL_BLOCKS) :][:_POOL_BLOCKS]
+        weights: Any = _Repeated(turn, size_bytes(weight_type, math.prod(tensor.shape)))
+        writer.write_tensor_data(weights)
     writer.close()
 
 
-def _weights(tensor: Tensor, ring: NDArray[np.uint8], start: int) -> NDArray[np.uint8]:
-    blocks = math.prod(tensor.shape) // WEIGHT_TYPES[tensor.type].block_values
-    turn = ring[start : start + _POOL_BLOCKS]
-    return turn[:blocks] if blocks <= _POOL_BLOCKS else np.resize(turn, (blocks, turn.shape[1]))
+@dataclass(frozen=True)
+class _Repeated:
+    """As much of an array as the writer uses: `turn` over and over, with no copy of it in memory."""
+
+    turn: NDArray[np.uint8]
+    nbytes: int
+
+    def tofile(self, file: BinaryIO) -> None:
+        for written in range(0, self.nbytes, self.turn.nbytes):
+            file.write(self.turn.ravel()[: self.nbytes - written].data)
 
 
 def _float_tensors(dimensions: Dimensions, rng: np.random.Generator) -> dict[str, NDArray[np.float32]]:

@@ -1,0 +1,157 @@
+"""A bench whose timings come from a formula, and the jobs and results that tests make with it."""
+
+import math
+import os
+import random
+import time
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import optuna
+
+from db.store import Store
+from kernels.bench import Job
+from kernels.llama.cuda_job import workload_for
+from kernels.llama.shipped import llama_cuda_space
+from search_spaces.models import load_models
+from search_spaces.results import Check, Subject, Timing
+from search_spaces.space import Gate, Route, Setting, Space
+from search_spaces.work import Arm, Case, Use
+from tuner.deciding.plans import Policy
+from tuner.running import run_job
+from tuner.search import SearchOptions
+from tuner.trials import DEFAULT
+
+SUBJECT = Subject(device="Scripted", arch="sm_90", kernels="scripted", revision="abc", digest="abc")
+
+
+def same_time(arm, case):
+    return 100.0
+
+
+@dataclass
+class ScriptedBench:
+    """`time_of(arm, case)` gives microseconds for a forced arm. `faults` maps an arm's text to what goes wrong."""
+
+    space: Space
+    time_of: object = same_time
+    noise: float = 0.0
+    drift: float = 0.0
+    outliers: float = 0.0
+    seed: int = 0
+    faults: dict = field(default_factory=dict)
+    timed: list = field(default_factory=list)
+
+    def __post_init__(self):
+        self.rng = random.Random(self.seed)
+        self.phase = self.rng.uniform(0, 2 * math.pi)
+
+    def __call__(self):
+        return self
+
+    def running(self, arm, case):
+        return Arm(self.space.admitted(self.space.shipped_values(case), case)[0]) if arm.is_shipped else arm
+
+    def check(self, arm, case):
+        fault = self.faults.get(str(arm))
+        if fault == "crash":
+            os.abort()
+        if fault == "hang":
+            time.sleep(600)
+        ran = self.running(arm, case)
+        return Check("wrong" if fault == "wrong" else "ok", ran.route, str(ran), 0.0)
+
+    def time(self, case, arms):
+        timings = []
+        for arm in arms:
+            if self.faults.get(str(arm)) == "late crash":
+                os.abort()
+            self.timed.append((arm, case))
+            factor = (1 + self.drift * math.sin(self.phase + len(self.timed) / 25)) * self.rng.lognormvariate(0, self.noise)
+            factor *= self.rng.uniform(1.3, 3) if self.rng.random() < self.outliers else 1
+            timings.append(Timing(self.time_of(self.running(arm, case), case) * factor))
+        return timings
+
+    def telemetry(self):
+        return {"temperature_c": 40.0}
+
+    def conditions(self):
+        return {}
+
+
+class CudaLike(ScriptedBench):
+    """Launches as ggml-cuda does: few-row MMQ only for Q4_K and unfused, and geometry not for experts above batch 1."""
+
+    def running(self, arm, case):
+        values = {**self.space.shipped_values(case), **dict(arm.settings)}
+        fused = case.batch == 1 and case.op in ("glu", "matmul_add", "expert_glu") and values["fuse_mm_glu"]
+        routes = self.space.admitted(values, case) if arm.is_shipped else [arm.route, "mmvq" if case.batch <= 8 else "mmq"]
+        route = next(route for route in routes if route != "few" or (case.type == "Q4_K" and not fused))
+        shaped = ["mmvq_nwarps", "mmvq_rows_per_block", "mmvq_prefetch"] * (route == "mmvq" and not (case.experts and case.batch > 1))
+        names = ["fuse_topk_moe"] if route == "topk" else shaped + ["fuse_mm_glu"] * (case.batch == 1 and "glu" in case.op)
+        return Arm.of(route, {name: values[name] for name in names})
+
+    def check(self, arm, case):
+        ran = self.running(arm, case)
+        as_asked = arm.is_shipped or (ran.route == arm.route and set(arm.settings) <= set(ran.settings))
+        return Check("ok" if as_asked else "ineligible", ran.route, str(ran), 0.0)
+
+
+def cuda_like_time(arm, case):
+    """Few-row MMQ wins from batch 2. Two warps of four rows gain 15% from 2048 rows on, and lose 40% below."""
+    settings = dict(arm.settings)
+    base = 5 + case.rows * case.cols * 2e-7
+    if arm.route != "mmvq":
+        return base * {"few": 1.05, "mmq": 2.5, "topk": 1 if settings.get("fuse_topk_moe") else 3}[arm.route]
+    geometry = settings.get("mmvq_nwarps"), settings.get("mmvq_rows_per_block")
+    shipped = (4 if case.batch <= 4 else 2, 1 if case.batch == 1 else 2)
+    shape = 1 if geometry in (shipped, (None, None)) else (0.85 if case.rows >= 2048 else 1.4) if geometry == (2, 4) else 1.2
+    worse = 1.1 if settings.get("mmvq_prefetch") or settings.get("fuse_mm_glu") is False else 1
+    return base * (0.7 + 0.3 * case.batch) * shape * worse
+
+
+def one_gate(values=("a", "b"), **fields):
+    gate = Gate(name="kernel", values=tuple(values), **fields)
+    return Space(gates=(gate,), routes=(Route(name="only"),), generic=(Setting(gate="kernel", value=values[0]),))
+
+
+def uses(rows_by_model, batches=(1,)):
+    return tuple(
+        Use(model, "Q4_0", Case("matmul", "Q4_0", rows, 256, batch), 1)
+        for model, counts in rows_by_model.items()
+        for rows in counts
+        for batch in batches
+    )
+
+
+def job_for(bench, workload=None, subject=SUBJECT, **fields):
+    workload = workload or uses({"model": [1024]})
+    return Job(subject=subject, space=bench.space, models=(), workload=workload, open_bench=bench, **fields)
+
+
+def run(bench, store, workload=None, *, subject=SUBJECT, through=None, effort=DEFAULT, sampler=None, seed=0, **options):
+    search = SearchOptions(effort=effort, policy=Policy(), sampler=sampler, seed=seed)
+    options.setdefault("sleep", lambda seconds: None)
+    return run_job(job_for(bench, workload, subject), through or bench, store, search, **options)
+
+
+def memory_store():
+    store = Store("sqlite://")
+    store.optuna_storage = optuna.storages.InMemoryStorage()
+    return store
+
+
+@cache
+def cuda_like_run(device="NVIDIA H100 80GB HBM3", time_of=cuda_like_time):
+    """The recording and table of a tune over llama.cpp's gates, with scripted times."""
+    space = replace(llama_cuda_space(), options={"geometry": ((2, 4), (4, 4), (8, 1))})
+    workload = workload_for(space, ["Q4_0", "Q4_K"], load_models(["Llama-3.2-1B", "Llama-3.1-8B", "Qwen3-30B-A3B"]))
+    store = memory_store()
+    subject = replace(SUBJECT, device=device, kernels="llama.cpp")
+    table = run(CudaLike(space, time_of, noise=0.002), store, workload, subject=subject)
+    return store.recording(1), table
+
+
+def rule_of(table, gate, weight_type=None, batch=1):
+    case = Case("", weight_type or table.rules[0].type, 1 << 20, 1 << 20, batch)
+    return next(rule for rule in table.rules if rule.covers(gate, case))

@@ -1,0 +1,32 @@
+"""Whole-model results with chosen speedups."""
+
+from dataclasses import replace
+
+from search_spaces.verification import TURNS, ModelCell, ModelRun, ModelSetup
+from tuner.deciding.whole_models import as_setting
+
+
+def model_run(table, weight_type, speedups, *, series=0, spread=0.001):
+    """`speedups` is by batch. The second turn of each build is `spread` slower than its first."""
+    rules = [rule for rule in table.changed if rule.type == weight_type]
+
+    def cell(batch, speedup):
+        spans = ((rule, rule.when.get("batch", (rule.value, rule.shipped - 1))) for rule in rules)
+        gates = tuple(sorted((weight_type, rule.gate) for rule, (low, high) in spans if low <= batch <= high))
+        times = [1e8 / (speedup if turn == "patched" else 1) * (1 + spread * (index > 1)) for index, turn in enumerate(TURNS)]
+        records = tuple(
+            {"build_commit": turn, "n_prompt": 128, "n_gen": 0, "n_ubatch": batch, "samples_ns": [2 * ns, ns, ns]}
+            for turn, ns in zip(TURNS, times, strict=True)
+        )
+        return ModelCell(test="prompt", batch=batch, gates=gates, records=records)
+
+    setup = ModelSetup(
+        series=series, model="Llama-3.1-8B", quant=weight_type, layers=32, flash_attention=False,
+        rules=tuple(map(as_setting, rules)),
+    )  # fmt: skip
+    cells = tuple(cell(batch, speedup) for batch, speedup in speedups.items())
+    return ModelRun(setup=setup, date="2026-01-01", cells=cells, launches_confirmed=48, logits_error=0.004)
+
+
+def with_runs(recording, *runs):
+    return replace(recording, verifications=(*recording.verifications, *runs))
