@@ -2,7 +2,7 @@
 
     python benchmarks/odd_shapes.py --device cuda:0 --type Q4_K --type Q4_0 --type Q2_K
 
-It uses the device's table. The exit status is 1 if the patched build has a fault that the shipped one lacks.
+It uses the device's table. The exit status is 1 if the patched build is wrong, or has a finding that shipped lacks.
 """
 
 import argparse
@@ -30,20 +30,20 @@ from search_spaces.work import SHIPPED, Case
 from tuner.console import ConsoleListener
 from tuner.results import load_table
 
-# All lie above the usual row thresholds. The first fills no block; the others fill blocks of 4 and 8, but no tile.
-ROWS = (5121, 5124, 5128)
-COLS = 4608
+# Above the usual row thresholds, rows that fill no block, and blocks of 4 and 8 but no tile. Then odd rows under
+# those thresholds, and on the path for few cols.
+SHAPES = ((5121, 4608), (5124, 4608), (5128, 4608), (1001, 4608), (1001, 768))
 
 
 def odd_cases(types: Sequence[str]) -> tuple[Case, ...]:
     return tuple(
         case
         for name in types
-        for rows in ROWS
+        for rows, cols in SHAPES
         for case in (
-            *(Case("matmul", name, rows, COLS, batch) for batch in range(1, 9)),
-            *(Case(op, name, rows, COLS, 1) for op in ("matmul_add", "glu")),
-            *(Case(op, name, rows, COLS, batch, 4, 2) for op in ("expert_glu", "expert_matmul") for batch in (1, 3, 8)),
+            *(Case("matmul", name, rows, cols, batch) for batch in range(1, 9)),
+            *(Case(op, name, rows, cols, 1) for op in ("matmul_add", "glu")),
+            *(Case(op, name, rows, cols, batch, 4, 2) for op in ("expert_glu", "expert_matmul") for batch in (1, 3, 8)),
         )
     )
 
@@ -127,9 +127,9 @@ def main() -> None:
     print(f"compute-sanitizer: {old.total()} errors in shipped, {new.total()} in patched")
     for finding in sorted(old | new):
         print(f"  {old[finding]:>6} {new[finding]:>6}  {finding}")
-    own_faults = [case for case in rerouted if after[case].status != "ok"] + list(new.keys() - old.keys())
-    print(f"faults of the patched build alone: {len(own_faults)}")
-    sys.exit(bool(own_faults))
+    faults = [case for case in cases if after[case].status != "ok"] + list(new.keys() - old.keys())
+    print(f"wrong results and new findings in the patched build: {len(faults)}")
+    sys.exit(bool(faults))
 
 
 if __name__ == "__main__":

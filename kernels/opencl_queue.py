@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,12 +24,14 @@ class BuildError(Exception):
     """The first error that the compiler printed."""
 
 
-class Enqueue(NamedTuple):
-    """A kernel with its arguments already set, so that timing it costs one call."""
+class Call(NamedTuple):
+    """One launch. An integer argument is passed as 32 bits."""
 
-    kernel: Any
-    global_size: tuple[int, ...]
-    local_size: tuple[int, ...]
+    program: Any
+    kernel: str
+    arguments: Sequence[Any]
+    groups: Sequence[int]
+    group_size: Sequence[int]
 
 
 class Queue:
@@ -37,12 +40,13 @@ class Queue:
         self.context = cl.Context([self.handle])
         self.queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._programs: dict[tuple[str, tuple[str, ...]], Any] = {}
+        self._kernels: dict[tuple[int, str], list[Any]] = {}
 
         shares_memory = device.is_gpu and "Adreno" in device.name
         self.cache_bytes = max(
             device.cache_bytes, _LEAST_GPU_CACHE if device.is_gpu and not shares_memory else _LEAST_CPU_CACHE
         )
-        self.cold_bytes: int = min(COLD_FACTOR * self.cache_bytes, self.handle.max_mem_alloc_size)
+        self.cold_bytes: int = min(COLD_FACTOR * self.cache_bytes, self.handle.max_mem_alloc_size * 3 // 4)
         self.alignment: int = max(self.handle.mem_base_addr_align // 8, 256)
         self._python_us = self._python_cost_us()
 
@@ -68,16 +72,26 @@ class Queue:
                 raise BuildError(next((line for line in lines[1:] if "error" in line), lines[0])) from None
         return self._programs[key]
 
-    def prepare(
-        self, program: Any, name: str, arguments: Sequence[Any], groups: Sequence[int], group_size: Sequence[int]
-    ) -> Enqueue:
-        kernel = cl.Kernel(program, name)
-        for index, argument in enumerate(arguments):
-            kernel.set_arg(index, np.int32(argument) if isinstance(argument, int) else argument)
-        return Enqueue(kernel, tuple(n * size for n, size in zip(groups, group_size, strict=True)), tuple(group_size))
+    def _prepared(self, calls: Sequence[Call]) -> list[tuple[Any, tuple[int, ...], tuple[int, ...]]]:
+        """A kernel object for each call, with its arguments set, so that timing costs one enqueue a launch."""
+        used: Counter[tuple[int, str]] = Counter()
+        prepared = []
+        for call in calls:
+            key = id(call.program), call.kernel
+            pool = self._kernels.setdefault(key, [])
+            if used[key] == len(pool):
+                pool.append(cl.Kernel(call.program, call.kernel))
+            kernel = pool[used[key]]
+            used[key] += 1
+            for index, argument in enumerate(call.arguments):
+                kernel.set_arg(index, np.int32(argument) if isinstance(argument, int) else argument)
+            global_size = tuple(count * size for count, size in zip(call.groups, call.group_size, strict=True))
+            prepared.append((kernel, global_size, tuple(call.group_size)))
+        return prepared
 
-    def run(self, enqueues: Sequence[Enqueue], repeats: int = 1) -> Timing:
-        """The time of one of the `repeats` ops that the enqueues make up, less Python's own cost."""
+    def run(self, calls: Sequence[Call], repeats: int = 1) -> Timing:
+        """The time of one of the `repeats` ops that the calls make up, less Python's own cost."""
+        enqueues = self._prepared(calls)
         enqueue, queue = cl.enqueue_nd_range_kernel, self.queue
         start = time.perf_counter()
         events = [enqueue(queue, *each) for each in enqueues]
@@ -106,9 +120,8 @@ class Queue:
 
     def _launch_us(self) -> float:
         program = self.program("__kernel void nothing(__global int * flag) {}", ())
-        flag = self.buffer(4)
-        enqueues = [self.prepare(program, "nothing", [flag], [1], [1])] * 32
-        return min(self.run(enqueues, len(enqueues)).time_us for _ in range(5))
+        calls = [Call(program, "nothing", [self.buffer(4)], [1], [1])] * 32
+        return min(self.run(calls, len(calls)).time_us for _ in range(5))
 
     def _copy_bandwidth_gb_s(self) -> float:
         """Bytes read and written."""

@@ -12,11 +12,13 @@ from search_spaces.work import SHIPPED, SHIPPED_AGAIN, Arm, Case
 from tuner.evidence import Evidence
 from tuner.stats import has_drifted
 
-DRIFT_LIMIT = 0.08
+DRIFT_LIMIT = 0.1
 # After these pauses the device is taken to have settled at a new speed, which pairing cancels.
 COOL_DOWNS_S = (0.25, 1.0)
 # Drift is judged against this many of a case's latest timings.
 _RECENT_ROUNDS = 5
+# So many rounds may be repeated, and this share of the rounds that counted.
+_FREE_REPEATS, _REPEAT_SHARE = 4, 0.1
 
 Lineup = Mapping[Case, Sequence[Arm]]
 
@@ -34,6 +36,7 @@ class Meter:
     ) -> None:
         self.evidence = evidence
         self._bench, self._writer, self._rng, self._sleep = bench, writer, rng, sleep
+        self._counted = self._set_aside = 0
         self._recent_us = {case: each.shipped_us[-_RECENT_ROUNDS:] for case, each in evidence.cases.items()}
 
     def check(self, arm: Arm, case: Case) -> Check:
@@ -56,11 +59,15 @@ class Meter:
             known = [case for case in now_us if self._recent_us[case]]
             usual_us = [sorted(self._recent_us[case])[(len(self._recent_us[case]) - 1) // 2] for case in known]
             drifted = has_drifted([now_us[case] for case in known], usual_us, DRIFT_LIMIT)
-            set_aside = drifted and pause_s is not None
+            # On a device that never holds still, repeating rounds would only double the time.
+            is_patient = self._set_aside < _FREE_REPEATS + self._counted * _REPEAT_SHARE
+            set_aside = drifted and is_patient and pause_s is not None
             self._writer.add_round(stage, trial, set_aside, self._bench.telemetry(), timings)
-            if pause_s is None or not drifted:
+            if pause_s is None or not set_aside:
                 break
+            self._set_aside += 1
             self._sleep(pause_s)
+        self._counted += 1
         for case, each in timings.items():
             self._recent_us[case] = [*([] if drifted else self._recent_us[case]), now_us[case]][-_RECENT_ROUNDS:]
             self.evidence.add_times(stage, case, {arm: timing.time_us for arm, timing in each.items()})

@@ -28,9 +28,9 @@ class Effort:
     prunes: bool = True
 
 
-DEFAULT = Effort(name="default", search=2, finals=(2, 10), fresh=(6, 24))
+DEFAULT = Effort(name="default", search=2, finals=(2, 6), fresh=(6, 24))
 QUICK = Effort(name="quick", search=1, finals=(0, 3), fresh=(4, 10))
-EXHAUSTIVE = Effort(name="exhaustive", search=9, finals=(2, 10), fresh=(6, 24), prunes=False)
+EXHAUSTIVE = Effort(name="exhaustive", search=9, finals=(2, 6), fresh=(6, 24), prunes=False)
 
 
 class Result(NamedTuple):

@@ -113,6 +113,7 @@ def make_job(
         if source is not None or all_variants:
             raise InputError("--source and --all-variants are for llama.cpp's kernels; leave them out")
         file = SpaceFile.load(BUILTIN if kernels == "builtin" else Path(kernels))
+        file.space.only(gates)
         job = declared_job(file, device, types, load_models(models) if models else (), seed)
         listener.say(f"Tuning {device.name} ({device.address}) with the {file.contents.name} kernels, {why}")
 

@@ -10,9 +10,9 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from kernels.declared.ring import Ring
+from kernels.declared.ring import Rings
 from kernels.devices import Device
-from kernels.opencl_queue import BuildError, Enqueue, Queue
+from kernels.opencl_queue import BuildError, Call, Queue
 from kernels.reference import GUARD_BYTES, POISON, Expected, fault_of
 from search_spaces.errors import GatetuneError
 from search_spaces.results import Check, Conditions, Timing
@@ -20,18 +20,17 @@ from search_spaces.space_file import Launch, SpaceFile
 from search_spaces.work import Arm, Case
 
 # A timing repeats the op until it lasts about this long, so that waiting for the queue is a small part of it.
-TIMING_US = 1500.0
+TIMING_US = 800.0
 MAX_REPEATS = 32
 
 
 @dataclass
 class _Loaded:
-    """A case's data. `buffers` holds all but the cold inputs, which are written to the ring before each use."""
+    """A case's data. `buffers` holds all but the cold inputs, which come from a ring."""
 
     buffers: dict[str, Any]
     cold: dict[str, NDArray[Any]]
     expected: dict[str, Expected]
-    repeats: int = 0
 
 
 class DeclaredBench:
@@ -46,7 +45,7 @@ class DeclaredBench:
             each.source: file.beside(each.source).read_text("utf-8-sig") for each in file.contents.launches
         }
         self._cases: dict[Case, _Loaded] = {}
-        self._ring = Ring(self._queue)
+        self._rings = Rings(self._queue)
 
     def check(self, arm: Arm, case: Case) -> Check:
         route, launches = self._launches(arm, case)
@@ -56,9 +55,9 @@ class DeclaredBench:
         for name, buffer in loaded.buffers.items():
             if entries[name].role != "input":
                 self._queue.write(buffer, np.full(buffer.size, POISON, np.uint8))
-        buffers = loaded.buffers | self._ring.place(loaded.cold)
+        buffers = loaded.buffers | self._rings.of(loaded.cold).take()
         try:
-            self._queue.run(self._enqueues(launches, buffers))
+            self._queue.run(self._calls(launches, buffers))
         except BuildError as failure:
             return Check("crashed", detail=f"it does not compile: {failure}")
         except cl.Error as failure:
@@ -79,18 +78,17 @@ class DeclaredBench:
 
     def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:
         loaded = self._load(case)
+        ring = self._rings.of(loaded.cold)
+
+        def run(launches: Sequence[Launch], repeats: int) -> Timing:
+            copies = [loaded.buffers | ring.take() for _ in range(repeats)]
+            return self._queue.run([call for buffers in copies for call in self._calls(launches, buffers)], repeats)
+
         launches = [self._launches(arm, case)[1] for arm in arms]
-        if not loaded.repeats:
-            buffers = loaded.buffers | self._ring.place(loaded.cold)
-            once = self._queue.run(self._enqueues(launches[0], buffers))
-            loaded.repeats = int(np.clip(TIMING_US / once.time_us, 1, MAX_REPEATS))
-        prepared = []
-        for each in [launches[0], *launches]:
-            copies = self._ring.cold_copies(loaded.cold, loaded.repeats)
-            enqueues = [enqueue for copy in copies for enqueue in self._enqueues(each, loaded.buffers | copy)]
-            prepared.append((enqueues, copies))
         # The first arm runs once more beforehand, or it alone would pay for waking the device.
-        return [self._queue.run(enqueues, loaded.repeats) for enqueues, _ in prepared][1:]
+        once = run(launches[0], 1)
+        repeats = int(np.clip(TIMING_US / once.time_us, 1, MAX_REPEATS))
+        return [run(each, repeats) for each in launches]
 
     def telemetry(self) -> dict[str, float]:
         return {}
@@ -104,14 +102,17 @@ class DeclaredBench:
         arms = [Arm(route) for route in space.admitted(space.shipped_values(case), case)] if arm.is_shipped else [arm]
         return next(((each.route, found) for each in arms if (found := self._file.launches(each, case))), ("", []))
 
-    def _enqueues(self, launches: Sequence[Launch], buffers: dict[str, Any]) -> list[Enqueue]:
-        enqueues = []
-        for launch in launches:
-            options = [f"-D{name}={value}" for name, value in launch.defines]
-            program = self._queue.program(self._sources[launch.source], options)
-            arguments = [buffers[each] if isinstance(each, str) else each for each in launch.args]
-            enqueues.append(self._queue.prepare(program, launch.kernel, arguments, launch.groups, launch.group_size))
-        return enqueues
+    def _calls(self, launches: Sequence[Launch], buffers: dict[str, Any]) -> list[Call]:
+        return [
+            Call(
+                self._queue.program(self._sources[launch.source], [f"-D{k}={value}" for k, value in launch.defines]),
+                launch.kernel,
+                [buffers[each] if isinstance(each, str) else each for each in launch.args],
+                launch.groups,
+                launch.group_size,
+            )
+            for launch in launches
+        ]
 
     def _load(self, case: Case) -> _Loaded:
         if case not in self._cases:
@@ -124,7 +125,7 @@ class DeclaredBench:
                 if entry.role in ("input", "cold") and name not in arrays:
                     raise GatetuneError(f"inputs() in {self._file.contents.python} gives no {name!r}; return it too")
                 if entry.role == "cold":
-                    loaded.cold[name] = self._ring.share(arrays[name])
+                    loaded.cold[name] = self._rings.share(arrays[name])
                 elif entry.role == "input":
                     loaded.buffers[name] = self._queue.buffer(arrays[name].nbytes)
                     self._queue.write(loaded.buffers[name], arrays[name])

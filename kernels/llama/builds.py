@@ -26,8 +26,8 @@ Advance = Callable[[int, int], None]
 _DRIVER = "gatetune[^/]*"
 _OBJECTS = "objects"
 # What the timed ops launch: matmuls, the ops that fuse with them, and the router's.
-_BENCH_SOURCES = f"{_DRIVER}|ggml-cuda|mmvq|mmq|mmq-few|mmid|mmvf|mmf|quantize|unary|binbcast|fwht"
-_BENCH_SOURCES += "|softmax|argsort|getrows|sumrows|clamp|topk-moe"
+BENCH_SOURCES = f"{_DRIVER}|ggml-cuda|mmvq|mmq|mmq-few|mmid|mmvf|mmf|quantize|unary|binbcast|fwht"
+BENCH_SOURCES += "|softmax|argsort|getrows|sumrows|clamp|topk-moe"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,12 +54,12 @@ def kernel_digest(tree: Tree) -> str:
 def bench_build(tree: Tree, arch: str, types: Sequence[str], variants: Sequence[Variant], advance: Advance) -> Build:
     """The instrumented backend."""
     sample = instrument.instrumented(tree, ["Q4_0"], [Variant(1, 1, False)], [])
-    key = _key("bench", arch, tree.digest("ggml"), sample, _BENCH_SOURCES)
+    key = _key("bench", arch, tree.digest("ggml"), sample, BENCH_SOURCES)
 
     def make(shop: Workshop) -> tuple[Setting, ...]:
         gates = read_gates(tree, arch)
         prefetching = [str(each.type) for each in gates if each.gate == "mmvq_prefetch" and each.value]
-        options = cuda_options(tree, arch, f"{_BENCH_SOURCES}|{_mmq_instances(types)}")
+        options = cuda_options(tree, arch, f"{BENCH_SOURCES}|{_mmq_instances(types)}")
         shop.lay_out(tree, ["ggml"], instrument.instrumented(tree, types, variants, prefetching))
         shop.configure(options | {"GGML_CPU": "OFF"})
         shop.make("ggml-cuda")

@@ -189,7 +189,7 @@ def _write_geometry(text: str, block: _Block, rules: Sequence[Rule]) -> str:
         for label, each in lines.items()
     )
 
-    site = sites.geometry_site(text)
+    site = sites.geometry_site(sites.with_expert_guard(text, block.cc))
     opening = f"    if constexpr (ggml_cuda_has_arch({block.cc})) {{\n        if ({block.test}) {{"
     for own in site.function.matches(re.escape(opening) + r".*\n"):
         # Earlier lines stay below the new ones, since they are what holds under a new row threshold.

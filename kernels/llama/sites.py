@@ -180,6 +180,26 @@ static mmvq_block {GEOMETRY}(const int cc, const int ncols_dst, const int nrows_
     return cpp.splice(text, dispatcher.start, dispatcher.start, table)
 
 
+def with_expert_guard(text: str, cc: str) -> str:
+    """On one more architecture, stop the stores for one token at the end of each expert's rows.
+
+    Upstream bounds them by a stride that spans all selected experts. So where the rows do not fill the blocks,
+    which is where tuned geometry gives way to shipped, the last block writes into the next expert's output.
+    """
+    entry = cpp.function(text, "ggml_cuda_mul_mat_vec_q")
+    for guard in entry.matches(r"const bool guard_rows = ne2 == 1 && \((.*)\);"):
+        return text if cc in guard[1].split() else entry.insert(guard.end(1), f" || device_cc == {cc}")
+    stride = entry.expect(r"^    const int64_t stride_col_dst += (ids) \? s2 +: s1;", "stride_col_dst")
+    text = cpp.splice(text, stride.start(1), stride.end(1), "ids && !guard_rows")
+    at = cpp.above_comments(text, entry.expect(r"^    const int64_t ncols_dst += ids", "ncols_dst").start())
+    lines = (
+        "    // With one token stride_col_dst only guards the stores, which must end with the expert's own rows.\n"
+        "    const int  device_cc  = ggml_cuda_info().devices[ctx.device].cc;\n"
+        f"    const bool guard_rows = ne2 == 1 && (device_cc == {cc});\n\n"
+    )
+    return cpp.splice(text, at, at, lines)
+
+
 def glu_site(text: str) -> Site:
     return _fusion_site(
         text,

@@ -67,7 +67,9 @@ class ScriptedBench:
             if self.faults.get(str(arm)) == "late crash":
                 os.abort()
             self.timed.append((arm, case))
-            factor = (1 + self.drift * math.sin(self.phase + len(self.timed) / 25)) * self.rng.lognormvariate(0, self.noise)
+            factor = (1 + self.drift * math.sin(self.phase + len(self.timed) / 25)) * self.rng.lognormvariate(
+                0, self.noise
+            )
             factor *= self.rng.uniform(1.3, 3) if self.rng.random() < self.outliers else 1
             timings.append(Timing(self.time_of(self.running(arm, case), case) * factor))
         return timings
@@ -85,10 +87,16 @@ class CudaLike(ScriptedBench):
     def running(self, arm, case):
         values = {**self.space.shipped_values(case), **dict(arm.settings)}
         fused = case.batch == 1 and case.op in ("glu", "matmul_add", "expert_glu") and values["fuse_mm_glu"]
-        routes = self.space.admitted(values, case) if arm.is_shipped else [arm.route, "mmvq" if case.batch <= 8 else "mmq"]
+        routes = (
+            self.space.admitted(values, case) if arm.is_shipped else [arm.route, "mmvq" if case.batch <= 8 else "mmq"]
+        )
         route = next(route for route in routes if route != "few" or (case.type == "Q4_K" and not fused))
-        shaped = ["mmvq_nwarps", "mmvq_rows_per_block", "mmvq_prefetch"] * (route == "mmvq" and not (case.experts and case.batch > 1))
-        names = ["fuse_topk_moe"] if route == "topk" else shaped + ["fuse_mm_glu"] * (case.batch == 1 and "glu" in case.op)
+        shaped = ["mmvq_nwarps", "mmvq_rows_per_block", "mmvq_prefetch"] * (
+            route == "mmvq" and not (case.experts and case.batch > 1)
+        )
+        names = (
+            ["fuse_topk_moe"] if route == "topk" else shaped + ["fuse_mm_glu"] * (case.batch == 1 and "glu" in case.op)
+        )
         return Arm.of(route, {name: values[name] for name in names})
 
     def check(self, arm, case):
@@ -102,10 +110,16 @@ def cuda_like_time(arm, case):
     settings = dict(arm.settings)
     base = 5 + case.rows * case.cols * 2e-7
     if arm.route != "mmvq":
-        return base * {"few": 1.05, "mmq": 2.5, "topk": 1 if settings.get("fuse_topk_moe") else 3}[arm.route]
+        return base * {"few": 1.05, "mmq": 3.5, "topk": 1 if settings.get("fuse_topk_moe") else 3}[arm.route]
     geometry = settings.get("mmvq_nwarps"), settings.get("mmvq_rows_per_block")
     shipped = (4 if case.batch <= 4 else 2, 1 if case.batch == 1 else 2)
-    shape = 1 if geometry in (shipped, (None, None)) else (0.85 if case.rows >= 2048 else 1.4) if geometry == (2, 4) else 1.2
+    shape = (
+        1
+        if geometry in (shipped, (None, None))
+        else (0.85 if case.rows >= 2048 else 1.4)
+        if geometry == (2, 4)
+        else 1.2
+    )
     worse = 1.1 if settings.get("mmvq_prefetch") or settings.get("fuse_mm_glu") is False else 1
     return base * (0.7 + 0.3 * case.batch) * shape * worse
 

@@ -13,7 +13,9 @@ def model_run(table, weight_type, speedups, *, series=0, spread=0.001):
     def cell(batch, speedup):
         spans = ((rule, rule.when.get("batch", (rule.value, rule.shipped - 1))) for rule in rules)
         gates = tuple(sorted((weight_type, rule.gate) for rule, (low, high) in spans if low <= batch <= high))
-        times = [1e8 / (speedup if turn == "patched" else 1) * (1 + spread * (index > 1)) for index, turn in enumerate(TURNS)]
+        times = [
+            1e8 / (speedup if turn == "patched" else 1) * (1 + spread * (index > 1)) for index, turn in enumerate(TURNS)
+        ]
         records = tuple(
             {"build_commit": turn, "n_prompt": 128, "n_gen": 0, "n_ubatch": batch, "samples_ns": [2 * ns, ns, ns]}
             for turn, ns in zip(TURNS, times, strict=True)

@@ -127,7 +127,9 @@ def test_a_cutoff_is_one_threshold_that_stops_short_of_harm():
         generic=(Setting(gate="cutoff", value=8),),
     )
     matrix_us = {1: 200, 2: 150, 3: 50, 4: 50, 5: 103, 6: 90, 7: 80, 8: 70}
-    table = tuned(lambda arm, case: matrix_us[case.batch] if arm.route == "matrix" else 100, uses({"m": [64]}, matrix_us), space)
+    table = tuned(
+        lambda arm, case: matrix_us[case.batch] if arm.route == "matrix" else 100, uses({"m": [64]}, matrix_us), space
+    )
     assert table.value("cutoff", "Q4_0") == 5
     assert table.crossovers[0].last_win == 2
 
@@ -135,7 +137,10 @@ def test_a_cutoff_is_one_threshold_that_stops_short_of_harm():
 def test_route_and_geometry_are_decided_together():
     _, table = cuda_like_run()
     assert table.value("mmq_few_min_batch", "Q4_K", rows=4096) == 2
-    assert (table.value("mmvq_nwarps", "Q4_0", batch=3, rows=4096), table.value("mmvq_nwarps", "Q4_0", batch=3, rows=512)) == (2, 4)
+    assert (
+        table.value("mmvq_nwarps", "Q4_0", batch=3, rows=4096),
+        table.value("mmvq_nwarps", "Q4_0", batch=3, rows=512),
+    ) == (2, 4)
     assert rule_of(table, "mmvq_rows_per_block", "Q4_K", batch=1).verdict == "changed"
     masked = rule_of(table, "mmvq_rows_per_block", "Q4_K", batch=3)
     assert (masked.verdict, masked.reason) == ("masked", "mmq_few_min_batch takes these cases first")

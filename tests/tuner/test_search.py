@@ -88,14 +88,21 @@ def test_clear_losers_get_fewer_rounds_than_exhaustive_gives_them():
 
 def test_every_round_holds_shipped_twice_in_shuffled_order():
     recording, _ = cuda_like_run()
-    orders = recording.samples.groupby(["round", "case"])["arm"].agg(lambda arms: tuple(recording.arms[a] for a in arms))
+    orders = recording.samples.groupby(["round", "case"])["arm"].agg(
+        lambda arms: tuple(recording.arms[a] for a in arms)
+    )
     assert all({SHIPPED, SHIPPED_AGAIN} <= set(order) for order in orders)
     places = Counter(order.index(SHIPPED) for order in orders if len(order) == 3)
     assert min(places.values()) > 0.3 * places.total()
 
 
 def test_a_wrong_kernel_a_crash_and_a_hang_each_fail_one_trial_and_nothing_else(store):
-    faults = {"only kernel=b": "wrong", "only kernel=c": "crash", "only kernel=d": "hang", "only kernel=f": "late crash"}
+    faults = {
+        "only kernel=b": "wrong",
+        "only kernel=c": "crash",
+        "only kernel=d": "hang",
+        "only kernel=f": "late crash",
+    }
     bench = six_kernels(faults=faults)
     with Worker(bench, timeout_s=3) as worker:
         table = run(bench, store, through=worker)

@@ -1,0 +1,35 @@
+"""Tables made up for tests."""
+
+from kernels.llama.shipped import llama_cuda_space
+from search_spaces.table import Rule, Table
+
+
+def changed(gate, weight_type, value, shipped, **when):
+    return Rule(gate=gate, type=weight_type, when=when, value=value, shipped=shipped, verdict="changed", gain=1.1)
+
+
+def cuda_table(rules, device="NVIDIA H100", arch="sm_90", **fields):
+    space = llama_cuda_space()
+    return Table(
+        device=device, arch=arch, kernels="llama.cpp", revision="abc", origin="measured", date="2026-01-01",
+        rules=tuple(rules), gates=space.gates, generic=space.generic, **fields,
+    )  # fmt: skip
+
+
+def every_gate(arch="sm_90", device="NVIDIA H100", **fields):
+    """A table that changes each CUDA gate, with each kind of condition."""
+    rules = [
+        changed("mmvq_max_batch", "Q2_K", 3, 8),
+        changed("mmvq_max_batch", "Q4_K", 7, 8),
+        changed("mmq_few_min_batch", "Q4_K", 3, 4, rows=(2048, None)),
+        changed("mmq_few_min_batch", "Q6_K", 0, 4),
+        changed("mmvq_prefetch", "Q2_K", True, False),
+        changed("mmvq_prefetch", "Q4_K", arch != "sm_121", arch == "sm_121"),
+        changed("mmvq_nwarps", "Q4_K", 2, 4, batch=(1, 2), rows=(4096, None)),
+        changed("mmvq_rows_per_block", "Q4_K", 4, 2, batch=(1, 2), rows=(4096, None)),
+        changed("mmvq_rows_per_block", "Q4_0", 4, 2, batch=(5, 8)),
+        changed("moe_mmvq_max_batch", "Q4_K", 5, 8),
+        changed("fuse_mm_glu", "Q4_K", False, True, batch=(2, 4)),
+        changed("fuse_topk_moe", "F32", False, True, batch=(3, 3), experts=(128, 128)),
+    ]
+    return cuda_table(rules, device, arch, **fields)

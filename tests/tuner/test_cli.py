@@ -1,0 +1,115 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from db.store import Store
+from kernels.devices import find_device
+from tests.stand_ins.own_space import write_space
+from tests.stand_ins.scripted import cuda_like_run
+from tuner import cli
+from tuner.tuning import sole_use
+
+
+@pytest.fixture
+def gatetune(monkeypatch, capfd):
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["gatetune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        captured = capfd.readouterr()
+        assert stop.value.code == status, captured.err
+        return captured
+
+    return run
+
+
+def test_with_no_gpu_a_tune_gives_all_four_gates_a_verdict_from_real_timings(gatetune, tmp_path):
+    assert "builtin kernels" in gatetune("tune", "--quick", "--device", "opencl:0").err
+    (table,) = json.loads(gatetune("export", "--format", "json").out)["tables"]
+    assert (table["kernels"], table["origin"], table["failures"]) == ("builtin", "measured", [])
+    timed = {rule["gate"] for rule in table["rules"] if rule["gain"]}
+    assert timed == {"mmvq_prefetch", "split_k", "lm_head_route", "mmvq_max_batch"}
+
+    gatetune("export", "--format", "bundle", "-o", tmp_path / "run.bundle")
+    gatetune("import", tmp_path / "run.bundle", "--db", tmp_path / "other place/b.db")
+    assert gatetune("export", "--db", tmp_path / "other place/b.db").out == gatetune("export").out
+    assert "say nothing about llama.cpp" in gatetune("export", "--format", "patch", status=2).err
+
+
+def test_the_packaged_h100_results_need_no_database(gatetune, tmp_path):
+    report = gatetune("report", "h100").out
+    assert "results that come with gatetune" in report
+    assert max(map(len, report.splitlines())) <= 80
+    assert "\x1b" not in report
+    assert "GATETUNE_H100" in gatetune("export", "h100").out
+    assert not (tmp_path / "default.db").exists()
+
+
+def test_a_name_with_markup_and_control_characters_stays_text(gatetune):
+    recording, table = cuda_like_run()
+    name = "[red]x[/] \x1b[31m:smile:\n| <b>"
+    with Store() as store:
+        store.add_recording(
+            "k", replace(recording, subject=replace(recording.subject, device=name)), replace(table, device=name)
+        )
+    assert gatetune("report").out.startswith("[red]x[/]  [31m:smile: | <b> (sm_90)")
+    assert gatetune("export", "--format", "markdown").out.startswith(
+        "## \\[red\\]x\\[/\\]  \\[31m:smile: \\| \\<b\\>\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tune", "--device", "dgx-spark"], "dgx-spark was not found: this machine has"),
+        (["tune", "--device", "toaster"], "give cuda:N, opencl:N or a profile"),
+        (["tune", "--device", "opencl", "--gate", "nope"], "choose from mmvq_max_batch"),
+        (["tune", "--device", "opencl", "--type", "Q9"], "choose from"),
+        (["tune", "--device", "opencl", "--model", "absent.gguf"], "cannot read absent.gguf"),
+        (["tune", "--device", "opencl", "--kernels", "absent.toml"], "there are no kernels"),
+        (["tune", "--quick", "--exhaustive"], "give one of them"),
+        (["tune", "--budget", "0"], "positive number"),
+        (["build", "--arch", "hopper"], "write it like sm_90"),
+        (["build", "--arch", "sm_90", "--source", "."], "not a llama.cpp checkout"),
+        (["verify", "--device", "opencl"], "is not CUDA"),
+        (["report"], "run `gatetune tune`, or name one of h100"),
+        (["report", "h100@7"], "no results for 'h100@7'"),
+        (["export", "h100", "--format", "yaml"], "choose from header"),
+        (["import", "absent.bundle"], "cannot read absent.bundle"),
+    ],
+)
+def test_bad_input_gets_one_line_with_the_remedy(gatetune, arguments, message):
+    captured = gatetune(*arguments, status=2)
+    assert (captured.out, captured.err.count("\n")) == ("", 1)
+    assert message in captured.err
+
+
+def test_a_failed_export_leaves_the_old_file(gatetune, tmp_path):
+    (tmp_path / "gates.h").write_text("old")
+    gatetune("export", "rtx-4080", "-o", tmp_path / "gates.h", status=2)
+    assert "cannot write" in gatetune("export", "h100", "-o", tmp_path / "absent/gates.h", status=2).err
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("gates.h", "old")]
+
+
+def test_a_second_tune_on_one_device_is_refused(gatetune, tmp_path):
+    with sole_use(find_device("opencl:0")):
+        refusal = gatetune("tune", "--device", "opencl:0", "--kernels", write_space(tmp_path), status=1)
+    assert "another gatetune is timing opencl:0" in refusal.err
+
+
+def test_devices_and_doctor_say_what_is_here(gatetune):
+    assert "opencl:0" in gatetune("devices").out
+    assert all(subject in gatetune("doctor").out for subject in ("opencl:0", "nvcc", "database"))
+
+
+def test_doctor_reports_a_package_name_clash(gatetune, monkeypatch):
+    monkeypatch.setattr("tuner.doctor.packages_distributions", lambda: {"kernels": ["gatetune", "kernels"]})
+    assert "kernels also installs" in gatetune("doctor", status=1).out
+
+
+def test_the_command_line_starts_without_the_heavy_libraries():
+    code = "import sys, tuner.cli; print(sorted({'numpy', 'pandas', 'optuna', 'sqlalchemy'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
