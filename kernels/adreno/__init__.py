@@ -1,0 +1,1 @@
+"""llama.cpp's OpenCL kernels for Adreno GPUs."""

@@ -1,0 +1,157 @@
+"""Check and time a llama.cpp tree's Adreno vector kernels on an OpenCL device."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from kernels.adreno import shim
+from kernels.adreno.copies import Copies
+from kernels.adreno.features import Features
+from kernels.adreno.launches import MAX_SPLIT, Choice, Image, Kernel, compile_options, group_size, launches_of, refusal
+from kernels.adreno.packing import Planes, pack
+from kernels.declared.bench import MAX_REPEATS, TIMING_US
+from kernels.devices import Device
+from kernels.llama.source import Tree
+from kernels.opencl_queue import BuildError, Call, Queue
+from kernels.reference import GUARD_BYTES, POISON, Bytes, Expected, fault_of, gguf_dequantizer, random_blocks
+from search_spaces.results import Check, Conditions, Timing
+from search_spaces.space import Space
+from search_spaces.weight_types import WEIGHT_TYPES
+from search_spaces.work import Arm, Case
+
+# With fp16, the Q4_K kernels round each weight to 11 bits several times over.
+HALF_TOLERANCE, FLOAT_TOLERANCE = 1e-2, 1e-4
+
+_DISTINCT_BLOCKS = 1024
+# The rows repeat with a prime period, which keeps the reference small.
+_DISTINCT_ROWS = 251
+_FLOAT_BYTES = 4
+
+
+@dataclass
+class _Loaded:
+    """A case's data. Its matrix is `rows[order]`, and `buffers` holds all but that."""
+
+    rows: Bytes
+    order: NDArray[np.intp]
+    buffers: dict[str, Any]
+    expected: Expected
+
+
+class AdrenoBench:
+    def __init__(self, tree: Tree, space: Space, device: Device, features: Features, seed: int) -> None:
+        self._tree, self._space, self._device, self._features, self._seed = tree, space, device, features, seed
+        self._queue = Queue(device)
+        self._built: dict[Kernel, tuple[Any, tuple[int, int, int]]] = {}
+        self._cases: dict[Case, _Loaded] = {}
+        self._blocks: dict[str, Bytes] = {}
+        self._copies = Copies(self._queue)
+
+    def check(self, arm: Arm, case: Case) -> Check:
+        choice = self._choice(arm, case)
+        if why := refusal(choice, case, self._features):
+            return Check("ineligible", detail=why)
+        loaded = self._load(case)
+        y, partial = loaded.buffers["y"], loaded.buffers["partial"]
+        for buffer in (y, partial):
+            self._queue.write(buffer, np.full(buffer.size, POISON, np.uint8))
+        try:
+            calls, _ = self._run(choice, case, 1, cold=False)
+        except BuildError as failure:
+            return Check("crashed", detail=f"it does not compile: {failure}")
+        except cl.Error as failure:
+            if failure.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE):
+                return Check("ineligible", detail="the device does not allow this group size")
+            raise
+
+        output, guard = np.split(self._queue.read(y, y.size), [case.rows * _FLOAT_BYTES])
+        spare = self._queue.read(partial, partial.size)[choice.split * case.rows * _FLOAT_BYTES :]
+        error = loaded.expected.error(output.view(np.float32))
+        tolerance = HALF_TOLERANCE if self._features.fp16 else FLOAT_TOLERANCE
+        fault = fault_of(error, tolerance, np.concatenate([guard, spare]))
+        return Check("wrong" if fault else "ok", self._space.routes[0].name, _path(calls), error, fault)
+
+    def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:
+        choices = [self._choice(arm, case) for arm in arms]
+        # The first arm runs once more beforehand, or it alone would pay for waking the device.
+        _, once = self._run(choices[0], case, 1, cold=True)
+        repeats = int(np.clip(TIMING_US / once.time_us, 1, MAX_REPEATS))
+        return [self._run(choice, case, repeats, cold=True)[1] for choice in choices]
+
+    def telemetry(self) -> dict[str, float]:
+        return {}
+
+    def conditions(self) -> Conditions:
+        return self._queue.conditions()
+
+    def _choice(self, arm: Arm, case: Case) -> Choice:
+        return Choice.of({**self._space.shipped_values(case), **dict(arm.settings)}, case)
+
+    def _run(self, choice: Choice, case: Case, repeats: int, *, cold: bool) -> tuple[list[Call], Timing]:
+        """Launch the op `repeats` times, each on the coldest copy of its weights."""
+        loaded, tiled, calls = self._load(case), choice.is_tiled, []
+        for weights in self._copies.take((case, tiled), lambda: self._planes(case, tiled), repeats, cold=cold):
+            for launch in launches_of(choice, case):
+                program, size = self._build(launch.kernel)
+                arguments = [self._argument(each, loaded.buffers | weights) for each in launch.arguments]
+                calls.append(Call(program, launch.kernel.name, arguments, launch.groups, size))
+        return calls, self._queue.run(calls, repeats)
+
+    def _build(self, kernel: Kernel) -> tuple[Any, tuple[int, int, int]]:
+        """The kernel's program and its group size."""
+        if kernel not in self._built:
+            source = ("" if self._features.fp16 else shim.PRELUDE) + self._tree.read(kernel.path)
+            program = self._queue.program(source, compile_options(kernel, self._device, self._features))
+            ask = cl.Kernel(program, kernel.name).get_work_group_info
+            most_lanes = ask(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._queue.handle)
+            self._built[kernel] = program, group_size(kernel, most_lanes)
+        return self._built[kernel]
+
+    def _argument(self, argument: Any, buffers: dict[str, Any]) -> Any:
+        if not isinstance(argument, Image):
+            return buffers[argument] if isinstance(argument, str) else argument
+        _, channels, kind = argument if self._features.fp16 else shim.image_for(argument)
+        buffer = buffers[argument.buffer]
+        texel = cl.ImageFormat(getattr(cl.channel_order, channels), getattr(cl.channel_type, kind))
+        shape = (buffer.size // texel.itemsize,)
+        return cl.create_image(self._queue.context, cl.mem_flags.READ_ONLY, texel, shape, buffer=buffer)
+
+    def _planes(self, case: Case, tiled: bool) -> Planes:
+        loaded = self._load(case)
+        planes = pack(case.type, loaded.rows, loaded.order, tiled=tiled)
+        return planes if self._features.fp16 else shim.widened(case.type, planes, tiled=tiled)
+
+    def _load(self, case: Case) -> _Loaded:
+        if case in self._cases:
+            return self._cases[case]
+        dequantize = gguf_dequantizer(case.type)
+        assert dequantize is not None
+        if case.type not in self._blocks:
+            self._blocks[case.type] = random_blocks(case.type, _DISTINCT_BLOCKS, np.random.default_rng(0), dequantize)
+
+        rng = np.random.default_rng([self._seed, zlib.crc32(str(case).encode())])
+        picks = rng.integers(_DISTINCT_BLOCKS, size=(_DISTINCT_ROWS, case.cols // WEIGHT_TYPES[case.type].block_values))
+        rows = self._blocks[case.type][picks].reshape(_DISTINCT_ROWS, -1)
+        order = np.arange(case.rows) % _DISTINCT_ROWS
+        x = rng.standard_normal(case.cols, dtype=np.float32)
+        products = np.einsum("rk,k->r", dequantize(rows).astype(np.float64), x.astype(np.float64))
+
+        y_bytes = case.rows * _FLOAT_BYTES
+        sizes = {"x": x.nbytes, "y": y_bytes + GUARD_BYTES, "partial": MAX_SPLIT * y_bytes + GUARD_BYTES}
+        buffers = {name: self._queue.buffer(size) for name, size in sizes.items()}
+        self._queue.write(buffers["x"], x)
+        self._cases[case] = _Loaded(rows, order, buffers, Expected(products[order]))
+        return self._cases[case]
+
+
+def _path(calls: Sequence[Call]) -> str:
+    """The kernels and grids that were enqueued."""
+    return " + ".join(
+        f"{call.kernel} {call.groups[0]}x{call.groups[1]} groups of {call.group_size[0]}x{call.group_size[1]}"
+        for call in calls
+    )

@@ -1,0 +1,81 @@
+"""What an OpenCL device offers of the things that the Adreno kernels need."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from kernels.devices import Device, opencl_handles
+
+LANES = 64
+
+# The kernels take each row of a 64 x 4 group for one sub-group. An Adreno gives them that only when asked.
+_PROBE = """
+#pragma OPENCL EXTENSION cl_khr_subgroups : enable
+#ifdef cl_qcom_reqd_sub_group_size
+#pragma OPENCL EXTENSION cl_qcom_reqd_sub_group_size : enable
+__attribute__((qcom_reqd_sub_group_size("half")))
+#endif
+__kernel void lanes(__global int * agrees) {
+    agrees[get_local_id(1) * get_local_size(0) + get_local_id(0)] =
+        get_sub_group_size() == get_local_size(0) && get_sub_group_local_id() == get_local_id(0);
+}
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    fp16: bool
+    has_64_lanes: bool
+    # PoCL broadcasts behind a barrier for the whole group, so its sub-groups must all loop equally often.
+    in_lockstep: bool
+    integer_dot: bool
+    # The most texels in an image over a buffer; 0 on a device with no images.
+    max_texels: int
+    # The newest OpenCL C, as `-cl-std` spells it.
+    language: str
+
+
+@cache
+def features_of(device: Device) -> Features:
+    handle = opencl_handles()[device.index]
+    extensions, language = handle.extensions.split(), _language(handle)
+    return Features(
+        fp16="cl_khr_fp16" in extensions,
+        has_64_lanes=_has_64_lanes(handle, language),
+        in_lockstep="pocl" in handle.platform.version.lower(),
+        integer_dot="cl_khr_integer_dot_product" in extensions,
+        max_texels=handle.image_max_buffer_size if handle.image_support else 0,
+        language=language,
+    )
+
+
+def _language(handle: Any) -> str:
+    import pyopencl as cl
+
+    try:
+        newest = max(each.version for each in handle.opencl_c_all_versions)
+    except (cl.Error, AttributeError, ValueError):  # Only OpenCL 3.0 has that list.
+        return f"CL{handle.opencl_c_version.split()[2]}"
+    return f"CL{newest >> 22}.{newest >> 12 & 0x3FF}"
+
+
+def _has_64_lanes(handle: Any, language: str) -> bool:
+    """No query gives the size of a sub-group on every driver, so a kernel is asked."""
+    import pyopencl as cl
+
+    if "subgroups" not in handle.extensions:
+        return False
+    agrees = np.zeros(LANES * 4, np.int32)
+    try:
+        context = cl.Context([handle])
+        queue, buffer = cl.CommandQueue(context), cl.Buffer(context, cl.mem_flags.WRITE_ONLY, agrees.nbytes)
+        with warnings.catch_warnings(action="ignore"):
+            program = cl.Program(context, _PROBE).build([f"-cl-std={language}"])
+        cl.Kernel(program, "lanes")(queue, (LANES, 4), (LANES, 4), buffer)
+        cl.enqueue_copy(queue, agrees, buffer)
+    except cl.Error:
+        return False
+    return bool((agrees == 1).all())
