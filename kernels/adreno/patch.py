@@ -1,0 +1,137 @@
+"""Write tables into llama.cpp's OpenCL backend.
+
+Values are keyed by the device's whole name, since one generation there holds devices that want different ones.
+"""
+
+import re
+from collections.abc import Sequence
+
+from kernels.adreno import sites
+from kernels.adreno.sites import BACKEND, SWITCHES, Switch
+from kernels.llama import cpp
+from kernels.llama.source import Tree
+from search_spaces.errors import InputError
+from search_spaces.space import c_condition
+from search_spaces.table import Rule, Table
+
+# The routes that need each switch on. Tiled and flat decline some shapes, which then fall to o4.
+_ROUTES = {"gemv_tiled": ("tiled",), "gemv_flat": ("flat",), "gemv_o4": ("o4", "tiled", "flat")}
+_VALUES = {"split_k": (1, *sites.FACTORS), "lm_head_route": ("base", "o4", "tiled", "flat")}
+# This backend fuses only at batch 1, so a batch condition on the fusion adds nothing.
+_AXES = {"split_k": {"rows"}, "fuse_mm_glu": {"batch"}}
+
+
+def patched_files(tree: Tree, tables: Sequence[Table]) -> dict[str, str]:
+    """The new text of each file that changes. Gates and types that the tree lacks are skipped."""
+    text, absent = tree.read(BACKEND), sites.absent_types(tree)
+    for table in tables:
+        _check(table)
+        for switch in SWITCHES:
+            rules = [rule for rule in table.changed if _sets(rule, switch)]
+            if not rules or (switch.gate, switch.type) in absent:
+                continue
+            if switch.holder == sites.INIT:
+                text = _write_field(text, switch, table.device, rules)
+            else:
+                text = _write_lookup(text, switch, table.device, rules, sites.split_k_guard(tree, switch))
+    return {} if text == tree.read(BACKEND) else {BACKEND: text}
+
+
+def tuning_files(tree: Tree) -> dict[str, str]:
+    """The new text of each file that changes when variables may set the split-K factors."""
+    text, absent = tree.read(BACKEND), sites.absent_types(tree)
+    for switch in SWITCHES:
+        if switch.gate == "split_k" and (switch.gate, switch.type) not in absent:
+            text = sites.with_factor_variable(text, switch)
+    return {} if text == tree.read(BACKEND) else {BACKEND: text}
+
+
+def _sets(rule: Rule, switch: Switch) -> bool:
+    return rule.gate == switch.gate and (rule.type in (None, switch.type) or switch.type is None)
+
+
+def _check(table: Table) -> None:
+    """Refuse a table that the source could state only in part."""
+    if "\0" in table.device:
+        raise InputError(f"no OpenCL device can be called {table.device!r}; use the name that the device reports")
+    for rule in (rule for rule in table.changed if any(rule.gate == switch.gate for switch in SWITCHES)):
+        values = _VALUES.get(rule.gate, (False, True))
+        if not any(_sets(rule, switch) for switch in SWITCHES):
+            problem = f"for {rule.type}"
+        elif rule.value not in values or type(rule.value) is not type(values[0]):
+            problem = f"of {rule.value!r}"
+        elif axes := set(rule.when) - _AXES.get(rule.gate, set()):
+            problem = f"that depends on {' and '.join(sorted(axes))}"
+        else:
+            continue
+        raise InputError(f"llama.cpp's OpenCL backend has no {rule.gate} {problem}; tune {table.device!r} again")
+
+
+def _is_device(device: str) -> str:
+    """A C++ test for the device. Any byte that could mean something there is written in octal."""
+    plain = re.compile(rb"[A-Za-z0-9 ()+,.:_-]")
+    name = "".join(chr(b) if plain.match(bytes([b])) else f"\\{b:03o}" for b in device.encode(errors="replace"))
+    return f'backend_ctx->device_name == "{name}"'
+
+
+def _own_block(function: cpp.Function, test: str) -> re.Match[str] | None:
+    """The block that an earlier patch wrote for the device. Group 1 is its lines."""
+    pattern = re.compile(rf"^    if \({re.escape(test)}\) \{{\n((?:        .*\n)*)    \}}\n", re.MULTILINE)
+    return pattern.search(function.text, function.start, function.end)
+
+
+def _set_lines(function: cpp.Function, at: int, test: str, opening: str, lines: Sequence[str]) -> str:
+    """Put `lines` in place of those that start with `opening` in the device's block, which goes `at` if it is new."""
+    new = [f"        {line}\n" for line in lines]
+    own = _own_block(function, test)
+    if own is None:
+        return function.insert(at, f"    if ({test}) {{\n{''.join(new)}    }}\n")
+    old = own[1].splitlines(keepends=True)
+    kept = [line for line in old if not line.lstrip().startswith(opening)]
+    place = next((index for index, line in enumerate(old) if line not in kept), len(old))
+    return cpp.splice(function.text, *own.span(1), "".join(kept[:place] + new + kept[place:]))
+
+
+def _write_field(text: str, switch: Switch, device: str, rules: Sequence[Rule]) -> str:
+    opening = f"backend_ctx->{switch.name} = "
+    line = f"{opening}{str(rules[0].value).lower()};"
+    return _set_lines(*sites.field_site(text, switch), _is_device(device), opening, [line])
+
+
+def _write_lookup(text: str, switch: Switch, device: str, rules: Sequence[Rule], guard: str) -> str:
+    test, opening = f"backend_ctx && {_is_device(device)}", f"if (type == GGML_TYPE_{switch.type}"
+    returns: dict[str, object] = {}
+    for rule in rules:
+        tests = (c_condition(rule.when), guard if rule.value != 1 else "")
+        returns.setdefault(" && ".join(filter(None, tests)), rule.value)
+    if switch.name in _ROUTES:
+        is_on, was_on = (route in _ROUTES[switch.name] for route in (rules[0].value, rules[0].shipped))
+        earlier = cpp.find_function(text, switch.lookup)
+        own = earlier and _own_block(earlier, test)
+        if is_on == was_on and not (own and opening in own[1]):
+            return text
+        returns = {"": is_on}
+    lines = [
+        f"{opening}{f' && {condition}' if condition else ''}) {{ return {str(value).lower()}; }}"
+        for condition, value in returns.items()
+    ]
+    function = _lookup(sites.hooked(text, switch), switch)
+    last = function.expect(r"^    return \w+;\n\}", "a fallback as its last statement")
+    return _set_lines(function, last.start(), test, opening, lines)
+
+
+def _lookup(text: str, switch: Switch) -> cpp.Function:
+    """The function that holds the devices' values for a switch; an empty one is added if there is none."""
+    if found := cpp.find_function(text, switch.lookup):
+        return found
+    if switch.gate == "split_k":
+        about = "Split-K factors tuned per device: 1 is off, and 0 leaves the choice to the caller."
+        result, parameter, fallback = "int", "int rows", "0"
+    else:
+        about = "Defaults tuned per device. The environment variable goes before them."
+        result, parameter, fallback = "bool", "bool fallback", "fallback"
+    head = f"inline {result} {switch.lookup}({sites.CONTEXT}, ggml_type type, {parameter})"
+    unused = "    GGML_UNUSED(rows);\n" if switch.gate == "split_k" else ""
+    at = cpp.above_comments(text, cpp.function(text, sites.INIT).start)
+    source = f"// {about}\n{head} {{\n{unused}    return {fallback};\n}}\n\n"
+    return cpp.function(cpp.splice(text, at, at, source), switch.lookup)

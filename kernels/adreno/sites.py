@@ -1,0 +1,259 @@
+"""Where each OpenCL gate lives in llama.cpp's source: the function that reads its environment variable.
+
+A gate is one or more switches. `hooked` returns the file's text with a switch's default, the value that holds
+while its variable is unset, handed to a function that can give a device another.
+"""
+
+import re
+from dataclasses import dataclass
+
+from kernels.llama import cpp
+from kernels.llama.cpp import Function, SiteError
+from kernels.llama.source import Tree
+
+BACKEND = "ggml/src/ggml-opencl/ggml-opencl.cpp"
+Q4_K_KERNELS = "ggml/src/ggml-opencl/kernels/gemv_noshuffle_q4_k_f32.cl"
+INIT = "ggml_cl_init"
+FLAT = "flat_large_m_enabled"
+CONTEXT = "const ggml_backend_opencl_context * backend_ctx"
+LM_HEAD_ROWS = 32768
+FACTOR_VARIABLES = {"Q4_K": "GGML_OPENCL_Q4K_GEMV_SPLITK_FACTOR", "Q8_0": "GGML_OPENCL_Q8_GEMV_SPLITK_FACTOR"}
+# Both kernels stride over a row's blocks by the grid's size, a slice with no block stores zero, and the host sizes
+# the partial sums by the factor. So no factor in this range needs a guard.
+FACTORS = range(2, 17)
+
+_MATMUL = {
+    "Q4_0": "ggml_cl_mul_mat_q4_0_f32_adreno",
+    "Q4_1": "ggml_cl_mul_mat_q4_1_f32_adreno",
+    "Q4_K": "ggml_cl_mul_mat_q4_k_f32_adreno",
+    "Q5_K": "ggml_cl_mul_mat_q5_K_f32_adreno",
+    "Q6_K": "ggml_cl_mul_mat_q6_K_f32_adreno",
+    "Q8_0": "ggml_cl_mul_mat_q8_0_f32_adreno",
+}
+_FACTOR_FIRST = "ksplit_env ? ksplit_env : "
+
+
+@dataclass(frozen=True)
+class Switch:
+    """One default, read in the function `holder`. `suffixes` end its variable's names, the newest first."""
+
+    gate: str
+    name: str
+    type: str | None
+    holder: str
+    suffixes: tuple[str, ...]
+
+    @property
+    def lookup(self) -> str:
+        """The function that a patch adds to hold the devices' values."""
+        return f"ggml_cl_tuned_{self.name}"
+
+    @property
+    def getenv(self) -> str:
+        """A pattern for the call that reads the variable."""
+        return rf'(?:std::)?getenv\("GGML_OPENCL_(?:{"|".join(self.suffixes)})"\)'
+
+    def call(self, last: str) -> str:
+        return f"{self.lookup}(backend_ctx, GGML_TYPE_{self.type}, {last})"
+
+
+def _in_matmuls(gate: str, name: str = "", **suffixes: str) -> list[Switch]:
+    return [Switch(gate, name or gate, each, _MATMUL[each], tuple(names.split())) for each, names in suffixes.items()]
+
+
+SWITCHES = (
+    *_in_matmuls("split_k", Q4_K="Q4K_GEMV_SPLITK", Q8_0="Q8_GEMV_SPLITK"),
+    Switch("lm_head_route", "gemv_tiled", "Q4_K", "q4k_gemv_tiled_enabled", ("Q4K_GEMV_TILED",)),
+    Switch("lm_head_route", "gemv_tiled", "Q6_K", "q6k_gemv_tiled_enabled", ("Q6K_GEMV_TILED",)),
+    Switch("lm_head_route", "gemv_flat", "Q4_K", FLAT, ("FLAT_LARGE_M",)),
+    Switch("lm_head_route", "gemv_flat", "Q6_K", FLAT, ("FLAT_LARGE_M",)),
+    *_in_matmuls("lm_head_route", "gemv_o4", Q4_K="Q4K_GEMV_O4", Q6_K="Q6K_GEMV_O4"),
+    *_in_matmuls("gemv_wide", Q4_K="Q4K_GEMV_WIDE"),
+    *_in_matmuls("multi_column", Q4_0="Q4_0_MC3 Q40_MC3", Q4_1="Q4_1_MC3 Q41_MC3", Q8_0="Q8_0_MC"),
+    *_in_matmuls("multi_column", Q4_K="Q4_K_MC3 Q4K_MC3", Q5_K="Q5_K_MC3 Q5K_MC3", Q6_K="Q6_K_MC3 Q6K_MC3"),
+    *_in_matmuls("gemm_cok", Q4_K="Q4K_GEMM_COK", Q6_K="Q6K_GEMM_COK"),
+    Switch("fuse_mm_glu", "fuse_mm_glu", "Q4_K", INIT, ("FUSE_MM_GLU",)),
+    Switch("fuse_rms_add", "fuse_rms_add", None, INIT, ("FUSE_RMS_ADD",)),
+    Switch("f16_mrow", "f16_mrow", "F16", INIT, ("F16_MROW",)),
+)
+
+
+def absent_types(tree: Tree) -> dict[tuple[str, str | None], str]:
+    """Each gate and type that this tree does not have, with the reason."""
+    text = tree.read(BACKEND)
+    missing = [switch for switch in SWITCHES if not re.search(switch.getenv, text)]
+    return {(each.gate, each.type): f"this llama.cpp has no GGML_OPENCL_{each.suffixes[0]}" for each in missing[::-1]}
+
+
+def absent_gates(tree: Tree) -> dict[str, str]:
+    """The gates that this tree has for no type, with the reason."""
+    absent = absent_types(tree)
+    present = {switch.gate for switch in SWITCHES if (switch.gate, switch.type) not in absent}
+    return {gate: reason for (gate, _), reason in absent.items() if gate not in present}
+
+
+def split_k_guard(tree: Tree, switch: Switch) -> str:
+    """A C condition on `rows` without which the tree's split-K kernel is wrong. Empty if there is none.
+
+    In older releases the Q4_K kernel stores whole groups of 128 rows, so a last group that is not full writes
+    into the next slice's sums.
+    """
+    if (switch.gate, switch.type) != ("split_k", "Q4_K"):
+        return ""
+    kernel = cpp.function(tree.read(Q4_K_KERNELS), "kernel_gemv_noshuffle_q4_k_f32_splitk")
+    return "" if kernel.matches(r"< M\)\s*\{?\s*partial\[") else "rows % 128 == 0"
+
+
+def field_site(text: str, switch: Switch) -> tuple[Function, int]:
+    """For a field of the backend's context: the line where the variables begin to be read into such fields."""
+    function = cpp.function(text, INIT)
+    named = function.expect(r"backend_ctx->device_name =", "the device's name in the context")
+    reading = rf"if \(const char \* env = {switch.getenv}\) \{{\s+backend_ctx->{switch.name} = "
+    _expect(function, reading, f"{switch.name} set from its variable")
+    reads = (_find(function, each.getenv) for each in SWITCHES if each.holder == INIT)
+    first = min(read.start() for read in reads if read)
+    if first < named.start():
+        raise SiteError(INIT, "the device's name in the context before the variables are read")
+    return function, cpp.above_comments(text, cpp.line_start(text, first))
+
+
+def hooked(text: str, switch: Switch) -> str:
+    """The text in which the switch asks its lookup function, which the caller adds."""
+    function = cpp.function(text, switch.holder)
+    if function.matches(rf"\b{switch.lookup}\("):
+        return text
+    if function.start < cpp.function(text, INIT).start:
+        raise SiteError(switch.holder, f"it below {INIT}")
+    hook = {"split_k": _split_k_hooked, "gemv_tiled": _tiled_hooked, "gemv_flat": _flat_hooked}
+    return hook.get(switch.name, _flag_hooked)(function, switch)
+
+
+def with_factor_variable(text: str, switch: Switch) -> str:
+    """The text in which a variable can replace the split-K factor."""
+    function = cpp.function(text, switch.holder)
+    if function.matches(re.escape(_FACTOR_FIRST)):
+        return text
+    factor = _factor(function)
+    lines = (
+        "static const int ksplit_env = []{",
+        f'    const char * e = std::getenv("{FACTOR_VARIABLES[str(switch.type)]}");',
+        "    const int v = e ? atoi(e) : 0;",
+        f"    return v >= {FACTORS[0]} && v <= {FACTORS[-1]} ? v : 0;",
+        "}();",
+    )
+    text = function.insert(factor.start("value"), _FACTOR_FIRST)
+    return _above(text, factor.start(), *lines)
+
+
+def _find(function: Function, pattern: str) -> re.Match[str] | None:
+    """The function's only match that begins in code. Unlike `Function.matches`, this sees inside literals."""
+    code = cpp.code_only(function.text)
+    matches = re.compile(pattern).finditer(function.text, function.start, function.end)
+    found = [match for match in matches if code[match.start()] != " "]
+    return found[0] if len(found) == 1 else None
+
+
+def _expect(function: Function, pattern: str, what: str) -> re.Match[str]:
+    found = _find(function, pattern)
+    if found is None:
+        raise SiteError(function.name, what)
+    return found
+
+
+def _above(text: str, at: int, *lines: str) -> str:
+    """Add statements above the one that starts at `at`."""
+    indent = text[cpp.line_start(text, at) : at]
+    return cpp.splice(text, at, at, "".join(f"{line}\n{indent}" for line in lines))
+
+
+def _replaced(match: re.Match[str], *lines: str) -> str:
+    """Put statements in place of the matched ones."""
+    return _above(cpp.splice(match.string, match.start(), match.end(), lines[-1]), match.start(), *lines[:-1])
+
+
+def _flag_hooked(function: Function, switch: Switch) -> str:
+    """Upstream parses its flags in four ways, and each stays as it is. No static may hold a device's value."""
+    read = rf"(?P<read>{switch.getenv})"
+    pointer = rf"(?P<first>static const char \* (?P<env>\w+) = {switch.getenv};)\s+"
+    number = r"atoi\((?P=env)\) != 0"
+
+    if flag := _find(function, rf"{pointer}const bool \w+ = (?P=env) \? {number} : (?P<default>[^;]+);"):
+        return cpp.splice(function.text, *flag.span("default"), switch.call(flag["default"]))
+
+    unset = r"\((?P=env) (?:(?P<on>== nullptr\) \|\|)|!= nullptr\) &&)"
+    if flag := _find(function, rf"{pointer}static const bool (?P<name>\w+) += {unset} \({number}\);"):
+        env, tuned = flag["env"], switch.call("true" if flag["on"] else "false")
+        return _replaced(flag, flag["first"], f"const bool {flag['name']} = {env} ? atoi({env}) != 0 : {tuned};")
+
+    unless_zero = r"return !e \|\| (?:e\[0\] == '\\0' \|\| )?e\[0\] != '0';"
+    head = r"static const bool (?P<name>\w+) = "
+    if flag := _find(function, rf"{head}\[\]\{{\s+const char \* e = {read};\s+{unless_zero}\s+\}}\(\);"):
+        env = f"{flag['name']}_text"
+        return _replaced(
+            flag,
+            f"static const char * {env} = {flag['read']};",
+            f"const bool {flag['name']} = {env} && {env}[0] != '\\0'",
+            f"    ? {env}[0] != '0'",
+            f"    : {switch.call('true')};",
+        )
+
+    # Here any value means on, which would leave no way to switch off a device that has it on by default.
+    flag = _expect(function, rf"{head}\({read} != nullptr\);", f"a flag read from GGML_OPENCL_{switch.suffixes[0]}")
+    env = f"{flag['name']}_env"
+    return _replaced(
+        flag,
+        f"static const char * {env} = {flag['read']};",
+        f"const bool {flag['name']} = {switch.call('false')}",
+        f"    ? !{env} || {env}[0] != '0'",
+        f"    : {env} != nullptr;",
+    )
+
+
+def _tiled_hooked(function: Function, switch: Switch) -> str:
+    _expect(function, switch.getenv, "its variable")
+    default = _expect(function, r"return (\w+\(backend_ctx\));(?=\s+\}\s*\Z)", "a default as its last statement")
+    return cpp.splice(function.text, *default.span(1), switch.call(default[1]))
+
+
+def _flat_hooked(function: Function, switch: Switch) -> str:
+    """One function serves both types, so it learns the device and the type from its callers."""
+    body = _expect(
+        function,
+        rf"{FLAT}\((?P<parameters>)\) \{{\s+static const char \* e = {switch.getenv};\s+"
+        r"static const bool (?P<name>\w+) = e != nullptr && [^;]+;\s+return (?P<result>(?P=name));",
+        "a flag that is off unless its variable is set",
+    )
+    result = f"e ? {body['name']} : {switch.lookup}(backend_ctx, type, false)"
+    text = cpp.splice(function.text, *body.span("result"), result)
+    text = cpp.splice(text, *body.span("parameters"), f"{CONTEXT}, ggml_type type")
+    for suffix in ("q4_K", "q6_K"):
+        caller = cpp.function(text, f"use_flat_gemv_for_large_m_{suffix}")
+        text = caller.substitute(rf"{FLAT}\(\)", f"{FLAT}(backend_ctx, GGML_TYPE_{suffix.upper()})", f"{FLAT}()")
+    if f"{FLAT}()" in cpp.code_only(text):
+        raise SiteError(FLAT, "no callers but those for Q4_K and Q6_K")
+    return text
+
+
+def _factor(function: Function) -> re.Match[str]:
+    pattern = rf"const int +ksplit = (?:{re.escape(_FACTOR_FIRST)})?(?P<value>[^;]+);"
+    factor = _expect(function, pattern, "a constant ksplit")
+    function.expect(r"prealloc_splitk_partial\.allocate\([^;]*\bksplit \* ne01", "partial sums sized by ksplit")
+    return factor
+
+
+def _split_k_hooked(function: Function, switch: Switch) -> str:
+    """The lookup gives 0 where the table has nothing to say, so that the tree's own factor and row limit hold."""
+    factor = _factor(function)
+    _expect(function, rf"{switch.getenv};\s+return e && ", "a test of whether its split-K variable is set")
+    gate = _expect(
+        function,
+        r"const bool (?P<on>\w+) = \w*splitk_env_set\s+\? \w*splitk_env_on\s+: (?P<default>[^;]+);"
+        r"(?:\s+//.*)*\s+(?:if \(|const bool \w+ = )(?P=on) &&[^;{]*?(?P<limit>ne01 <= \d+)",
+        "a split-K default and then its row limit",
+    )
+    if factor.start() < gate.end():
+        raise SiteError(function.name, "ksplit below its row limit")
+    text = function.insert(factor.start("value"), "tuned_ksplit > 1 ? tuned_ksplit : ")
+    text = cpp.splice(text, *gate.span("limit"), f"({gate['limit']} || tuned_ksplit > 1)")
+    text = cpp.splice(text, *gate.span("default"), f"tuned_ksplit ? tuned_ksplit > 1 : {gate['default']}")
+    return _above(text, gate.start(), f"const int tuned_ksplit = ne01 < {LM_HEAD_ROWS} ? {switch.call('ne01')} : 0;")
