@@ -104,7 +104,7 @@ def main() -> None:
 
     tables, watches, wall_s = {}, {}, {}
     searches = {"default": DEFAULT, "exhaustive": EXHAUSTIVE, "default again": DEFAULT}
-    with sole_use(device), tempfile.TemporaryDirectory() as folder, Store(Path(folder) / "runs.db") as store:
+    with sole_use(device.address), tempfile.TemporaryDirectory() as folder, Store(Path(folder) / "runs.db") as store:
         for seed, (name, effort) in enumerate(searches.items()):
             # A worker of its own, so that no search finds the checks of another already made.
             with Worker(job.open_bench, job.timeout_s) as bench:

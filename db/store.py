@@ -30,6 +30,7 @@ _CHECK_COLUMNS = [getattr(CheckRow, name) for name in Check._fields]
 class RunInfo(NamedTuple):
     id: int
     device: str
+    driver: str
     is_finished: bool
 
 
@@ -72,7 +73,7 @@ class Store:
     def runs(self) -> list[RunInfo]:
         """Oldest first."""
         finished = RunRow.decided.is_not(None) | sa.exists().where(VerificationRow.run_id == RunRow.id)
-        query = sa.select(RunRow.id, RunRow.device, finished).order_by(RunRow.id)
+        query = sa.select(RunRow.id, RunRow.device, RunRow.subject["driver"].as_string(), finished).order_by(RunRow.id)
         with self.engine.connect() as connection:
             return [RunInfo(*row) for row in connection.execute(query)]
 

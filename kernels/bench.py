@@ -39,3 +39,5 @@ class Job:
     # Called in the worker process, so it must pickle.
     open_bench: Callable[[], Bench]
     timeout_s: float = 60.0
+    # The pauses after which a round is repeated when shipped has drifted.
+    cool_downs_s: tuple[float, ...] = (0.25, 1.0)

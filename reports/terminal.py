@@ -23,6 +23,9 @@ _CONDITIONS = {
     "memory_clock_mhz": "memory clock {} MHz",
     "temperature_c": "{} C",
     "power_limit_w": "power limit {} W",
+    "gpu_cap_mhz": "GPU capped at {} MHz",
+    "cpu_cap_mhz": "CPU capped at {} MHz",
+    "thermal": "{}",
     "effort": "{} search",
     "checks": "{} checks",
     "samples": "{} samples",
@@ -152,7 +155,7 @@ def _problems(table: Table) -> Iterator[Group]:
     if table.failures:
         lines = (plain(f"{each.arm}: {each.status} on {each.detail}", "red") for each in table.failures)
         yield section("Arms that failed, and so could not win", *lines)
-    elif table.origin == "measured":
+    elif table.origin == "measured" and not table.switches:
         yield Group("", plain("Every arm that ran passed its numerical check."))
     if table.skipped:
         yield section("Skipped", *(plain(f"{gate}: {why}") for gate, why in table.skipped.items()))
@@ -167,6 +170,7 @@ def _gains(table: Table) -> Iterator[Group]:
             for each in summaries
         ]  # fmt: skip
         title = "Gain in the timed ops by model and batch, as a geometric mean over types"
+        title = "Gain by model and batch" if table.switches else title
         yield section(title, grid(["model", *map(str, batches), "all", "worst"], rows, right=1))
 
 

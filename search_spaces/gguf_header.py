@@ -37,13 +37,17 @@ class Header:
     tensors: list[Tensor]
 
 
-def read_header(path: Path) -> Header:
-    """The header of one file, or of all the parts of a split model."""
+def parts_of(path: Path) -> list[Path]:
+    """A model's file, or all the parts of a split one."""
     split = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
-    count = int(split[2]) if split else 0
-    parts = [path.with_name(f"{split[1]}-{n:05}-of-{split[2]}.gguf") for n in range(1, count + 1)] if split else []
+    numbers = range(1, int(split[2]) + 1) if split else ()
+    return [path.with_name(f"{split[1]}-{number:05}-of-{split[2]}.gguf") for number in numbers if split] or [path]
+
+
+def read_header(path: Path) -> Header:
+    """The header of a model, over all its parts."""
     header = Header({}, [])
-    for part in parts or [path]:
+    for part in parts_of(path):
         try:
             with part.open("rb") as file:
                 _Reader(file).read_into(header)

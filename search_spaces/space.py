@@ -7,6 +7,7 @@ from itertools import product
 from typing import Literal, Self
 
 from search_spaces.errors import InputError
+from search_spaces.switches import Switch
 from search_spaces.work import Arm, Case, Value
 
 Axis = Literal["batch", "rows", "cols", "experts"]
@@ -77,6 +78,8 @@ class Gate:
     knob: str = ""
     # Try this gate only while all others are as shipped.
     alone: bool = False
+    # The value that turns an optimisation off. Going back to it needs only a gain that is certain, however small.
+    plain: Value | None = None
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -130,6 +133,8 @@ class Space:
     # Gates that dispatch obeys but that this run leaves as shipped, and gates that these kernels lack, with why.
     fixed: tuple[str, ...] = ()
     skipped: dict[str, str] = field(default_factory=dict)
+    # For whole models: the switches that the gates stand for. Their runs are slow, so they are tried one at a time.
+    switches: tuple[Switch, ...] = ()
 
     @cached_property
     def by_name(self) -> dict[str, Gate]:

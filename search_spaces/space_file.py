@@ -6,24 +6,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from search_spaces.errors import InputError
 from search_spaces.expression import ExpressionError, evaluate
 from search_spaces.formats import PACKAGE, from_data, read_toml
 from search_spaces.space import Gate, Route, Setting, Space
+from search_spaces.switches import STRICT, Name
 from search_spaces.work import Arm, Case, Use, Value, Workload
 
 BUILTIN = PACKAGE / "builtin.toml"
 
-Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Sizes = Annotated[tuple[Value, ...], Field(min_length=1, max_length=3)]
-_STRICT = ConfigDict(extra="forbid")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GateEntry(Gate):
-    __pydantic_config__: ClassVar = _STRICT
+    __pydantic_config__: ClassVar = STRICT
     shipped: Value
 
 
@@ -31,7 +30,7 @@ class GateEntry(Gate):
 class BufferEntry:
     """`input` and `cold` come from the Python file; of a `cold` one, enough copies rotate to miss the cache."""
 
-    __pydantic_config__: ClassVar = _STRICT
+    __pydantic_config__: ClassVar = STRICT
     role: Literal["input", "cold", "output", "scratch"]
     dtype: Literal["float32", "float16", "float64", "int32", "uint32", "int8", "uint8"] = "float32"
     # In elements. Inputs are as large as the arrays that the Python file gives.
@@ -40,7 +39,7 @@ class BufferEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchEntry:
-    __pydantic_config__: ClassVar = _STRICT
+    __pydantic_config__: ClassVar = STRICT
     when: Value = True
     # If this is false the arm cannot run the case.
     requires: Value = True
@@ -55,7 +54,7 @@ class LaunchEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class CaseEntry:
-    __pydantic_config__: ClassVar = _STRICT
+    __pydantic_config__: ClassVar = STRICT
     model: str = "workload"
     op: str = "op"
     rows: PositiveInt
@@ -65,7 +64,7 @@ class CaseEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class Contents:
-    __pydantic_config__: ClassVar = _STRICT
+    __pydantic_config__: ClassVar = STRICT
     name: str
     python: str
     types: Annotated[tuple[Name, ...], Field(min_length=1)] = ("F32",)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from search_spaces.results import Conditions, Origin, Subject
 from search_spaces.space import Gate, Setting, When, look_up
+from search_spaces.switches import Switch
 from search_spaces.verification import ModelResult
 from search_spaces.work import Case, Value
 
@@ -79,6 +80,7 @@ class Table(Subject):
     gates: tuple[Gate, ...] = ()
     shipped: tuple[Setting, ...] = ()
     generic: tuple[Setting, ...] = ()
+    switches: tuple[Switch, ...] = ()
     gains: tuple[Gain, ...] = ()
     crossovers: tuple[Crossover, ...] = ()
     failures: tuple[Failure, ...] = ()

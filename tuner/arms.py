@@ -46,6 +46,14 @@ class Arms:
         used = [arm for arm in variants if arm.settings and any(self.on(arm, case) == arm for case in self._cases)]
         return self.plain() + sorted(used, key=lambda arm: len(self.knobs_of(arm)))
 
+    def singles(self) -> list[Arm]:
+        """The plain routes, then each knob's options by themselves."""
+        knobs = ((route, knob) for route in self.routes for knob in self._knobs[route])
+        return self.plain() + [Arm.of(r, knob.settings(option)) for r, knob in knobs for option in self._options(knob)]
+
+    def is_plain(self, gate: str, value: Value) -> bool:
+        return self._space.by_name[gate].plain == value
+
     def _on(self, arm: Arm, case: Case) -> Arm | None:
         """The arm as the case sees it, or None if its route never takes such a case."""
         for route in self._space.routes_for(case.op):

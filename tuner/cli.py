@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -26,7 +26,7 @@ Db = Annotated[
     typer.Option(metavar="PATH|URL", help="The database. Default: GATETUNE_DB, or a file in your data folder."),
 ]
 DeviceOption = Annotated[
-    str | None, typer.Option(metavar="D", help="cuda:N, opencl:N, or a profile such as h100. Default: the first GPU.")
+    str | None, typer.Option(metavar="D", help="cuda:N, opencl:N, adb:SERIAL, ssh:HOST or a profile. Default: a GPU.")
 ]
 Source = Annotated[Path | None, typer.Option(metavar="DIR", help="A llama.cpp checkout. Default: the pinned release.")]
 Types = Annotated[
@@ -50,10 +50,12 @@ def _show(renderable: "RenderableType") -> None:
 def devices() -> None:
     """List the devices that can be tuned."""
     from kernels.devices import survey
+    from kernels.whole_model.hosts import phones
     from reports.terminal import grid, plain
 
     found = survey()
     rows = [(d.address, d.name, d.arch, f"{d.memory_bytes / 2**30:.0f} GiB", d.driver) for d in found.devices]
+    rows += [(f"adb:{serial}", gpu, "", "", "") for serial, gpu in phones().items()]
     _show(grid(["device", "name", "arch", "memory", "driver"], rows))
     for api, why in found.missing.items():
         _show(plain(f"No {api} device: {why}"))
@@ -74,7 +76,7 @@ def doctor(db: Db = None) -> None:
 def tune(
     device: DeviceOption = None,
     kernels: Annotated[
-        str | None, typer.Option(metavar="K", help="llama.cpp, builtin or FILE.toml. Default: llama.cpp if it can run.")
+        str | None, typer.Option(metavar="K", help="llama.cpp, llama-bench, builtin or FILE.toml. Default: what fits.")
     ] = None,
     source: Source = None,
     gates: Annotated[list[str] | None, typer.Option("--gate", metavar="G", help="Tune only this gate.")] = None,
@@ -83,6 +85,13 @@ def tune(
     quick: Annotated[bool, typer.Option("--quick", help="Fewer rounds; more rules may stay undecided.")] = False,
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Time every arm on every case.")] = False,
     all_variants: AllVariants = False,
+    llama_bench: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="A llama-bench built for the device; tunes whole-model switches.")
+    ] = None,
+    switches: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="More switches, in TOML.")] = None,
+    thermal: Annotated[
+        Literal["cold", "sustained"] | None, typer.Option(help="Wait between arms, or heat the device first.")
+    ] = None,
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Aim to end within this time.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="For the data, the shuffles and the sampler.")] = 0,
     fresh: Annotated[bool, typer.Option("--fresh", help="Start a new run, where the default resumes.")] = False,
@@ -104,6 +113,9 @@ def tune(
             quick=quick,
             exhaustive=exhaustive,
             all_variants=all_variants,
+            llama_bench=llama_bench,
+            switches=switches or (),
+            thermal=thermal,
             budget_s=budget,
             seed=seed,
             fresh=fresh,
@@ -179,7 +191,7 @@ def report(
 def export(
     devices: Annotated[list[str] | None, typer.Argument(help="Default: every device in the database.")] = None,
     format: Annotated[
-        str, typer.Option(metavar="F", help="header, patch, json, markdown, llama-bench or bundle.")
+        str, typer.Option(metavar="F", help="header, patch, env, powershell, json, markdown, llama-bench, bundle or tuning-patch.")
     ] = "header",
     source: Source = None,
     force: Annotated[bool, typer.Option("--force", help="Patch a tree other than the one that was tuned.")] = False,

@@ -9,14 +9,19 @@ from pathlib import Path
 
 from db import bundle
 from db.store import Store
+from reports import environment
 from reports.header import header
 from reports.markdown import markdown
 from reports.table_json import tables_json
 from search_spaces.errors import InputError
+from search_spaces.formats import packaged
+from search_spaces.profiles import adreno_generation
+from search_spaces.switches import SwitchFile
+from search_spaces.table import Table
 from tuner.progress import Listener
 from tuner.results import Found, find_all
 
-FORMATS = ("header", "patch", "json", "markdown", "llama-bench", "bundle")
+FORMATS = ("header", "patch", "env", "powershell", "json", "markdown", "llama-bench", "bundle", "tuning-patch")
 
 
 def export(
@@ -35,6 +40,11 @@ def export(
     listener = listener or Listener()
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}; choose from {', '.join(FORMATS)}")
+    if format == "tuning-patch":
+        from kernels.llama.source import open_tree
+        from tuner.patching import tuning_patch
+
+        return tuning_patch(open_tree(source, listener.say), listener)
     with Store(db, create=False) as store:
         found = find_all(store, devices)
         for each in found:
@@ -44,12 +54,22 @@ def export(
             from tuner.patching import patch
 
             return patch(found, partial(open_tree, source, listener.say), force, listener)
+        if format in ("env", "powershell", "bundle", "llama-bench") and len(found) > 1:
+            raise InputError(f"the {format} format holds one run; name one device")
+        if format in ("env", "powershell"):
+            return _environment(found[0].table, format)
         if format in ("bundle", "llama-bench"):
-            if len(found) > 1:
-                raise InputError(f"the {format} format holds one run; name one device")
             return bundle.pack(found[0].recording(), found[0].table) if format == "bundle" else _raw_results(found[0])
     write = {"header": header, "json": tables_json, "markdown": markdown}[format]
     return write([each.table for each in found]).encode()
+
+
+def _environment(table: Table, format: str) -> bytes:
+    is_adreno = table.kernels == "llama.cpp" and adreno_generation(table.device)
+    if not table.switches and not is_adreno:
+        raise InputError(f"no variable sets the gates that were tuned on {table.device}; export a patch or a header")
+    switches = table.switches or [s for s in packaged(SwitchFile, "switches.toml").switches if s.backend == "OpenCL"]
+    return (environment.posix if format == "env" else environment.powershell)(table, switches).encode()
 
 
 def _raw_results(found: Found) -> bytes:

@@ -13,8 +13,6 @@ from tuner.evidence import Evidence
 from tuner.stats import has_drifted
 
 DRIFT_LIMIT = 0.1
-# After these pauses the device is taken to have settled at a new speed, which pairing cancels.
-COOL_DOWNS_S = (0.25, 1.0)
 # Drift is judged against this many of a case's latest timings.
 _RECENT_ROUNDS = 5
 # So many rounds may be repeated, and this share of the rounds that counted.
@@ -32,10 +30,13 @@ class Meter:
         evidence: Evidence,
         writer: RunWriter,
         rng: random.Random,
+        cool_downs_s: Sequence[float],
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
         self.evidence = evidence
         self._bench, self._writer, self._rng, self._sleep = bench, writer, rng, sleep
+        # After these the device is taken to have settled at a new speed, which pairing cancels.
+        self._cool_downs_s = cool_downs_s
         self._counted = self._set_aside = 0
         self._recent_us = {case: each.shipped_us[-_RECENT_ROUNDS:] for case, each in evidence.cases.items()}
 
@@ -52,7 +53,7 @@ class Meter:
 
     def run_round(self, lineup: Lineup, stage: Stage, trial: int | None = None) -> None:
         """Time the arms of each case together with shipped, twice. If shipped has drifted, cool down and repeat."""
-        for pause_s in (*COOL_DOWNS_S, None):
+        for pause_s in (*self._cool_downs_s, None):
             timings = {case: self._time(case, arms) for case, arms in lineup.items()}
             timings = {case: each for case, each in timings.items() if each}
             now_us = {case: min(each[SHIPPED].time_us, each[SHIPPED_AGAIN].time_us) for case, each in timings.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING
 from db import bundle
 from db.store import RunInfo, Store
 from search_spaces.errors import InputError
-from search_spaces.profiles import is_called, profiles, short_name
+from search_spaces.profiles import Profile, adreno_generation, is_called, llama_opencl_space, profiles, short_name
 from search_spaces.results import Recording
-from search_spaces.table import Table
+from search_spaces.switches import KERNELS as SWITCH_KERNELS
+from search_spaces.table import Rule, Table
+from tuner.related_runs import confirmed_by, with_cold_winners
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,9 +31,9 @@ class Found:
     run: int | None = None
 
 
-def find(store: Store, name: str | None) -> Found:
+def find(store: Store, name: str | None, driver: str | None = None) -> Found:
     """A device's latest finished run, or with `DEVICE@RUN` that one. With no name, the latest run of any device."""
-    runs = store.runs()
+    runs = [run for run in store.runs() if driver in (None, run.driver)]
     device, _, number = name.rpartition("@") if name and name.rpartition("@")[2].isdecimal() else (name, "", "")
     matches = [run for run in runs if not device or is_called(run.device, device)]
     if device and not matches and device.lower() not in profiles():
@@ -41,13 +43,17 @@ def find(store: Store, name: str | None) -> Found:
     if number:
         matches = [run for run in matches if run.id == int(number)]
     if matches:
-        return _from_run(store, max(matches, key=lambda run: (run.is_finished, run.id)))
+        found = _from_run(store, max(matches, key=lambda run: (run.is_finished, run.id)))
+        return found if number else _beside_related(store, found, [run for run in matches if run.is_finished])
 
     packaged = sorted(bundle.MEASURED.glob("*.bundle"))
     for path in packaged if device and not number else ():
         table = bundle.read_table(path)
         if is_called(table.device, str(device)):
             return Found(table, "the results that come with gatetune", partial(bundle.read_recording, path))
+    profile = profiles().get((device or "").lower())
+    if profile and adreno_generation(profile.name) and not number:
+        return Found(_shipped_table(profile), "its profile", partial(_no_samples, profile.name))
     known = ", ".join(
         [*(f"{short_name(run.device)}@{run.id}" for run in runs[-12:]), *(path.stem for path in packaged)]
     )
@@ -57,9 +63,40 @@ def find(store: Store, name: str | None) -> Found:
 
 def find_all(store: Store, names: Sequence[str]) -> list[Found]:
     """The named devices, or with no names every device in the database."""
-    names = names or list(dict.fromkeys(run.device for run in store.runs()))
-    found = [find(store, name) for name in names] or [find(store, None)]
+    # An Adreno's kernels are compiled by its driver, so each driver has a table of its own.
+    keys = dict.fromkeys((run.device, run.driver if adreno_generation(run.device) else None) for run in store.runs())
+    found = [find(store, name) for name in names] or [find(store, *key) for key in keys] or [find(store, None)]
     return list({(each.table.device, each.run): each for each in found}.values())
+
+
+def _beside_related(store: Store, found: Found, runs: Sequence[RunInfo]) -> Found:
+    """Where a device has both, a sustained run goes before a cold one, and whole models judge kernel timings."""
+    latest = found.table
+    if latest.arch.startswith("sm_") and latest.kernels != SWITCH_KERNELS:
+        return found
+    others = (_from_run(store, run) for run in runs if (run.device, run.driver) == (latest.device, latest.driver))
+    whole = [each for each in others if each.table.kernels == SWITCH_KERNELS]
+    by_heat = {each.table.conditions.get("thermal"): each for each in whole if each.table.digest == whole[-1].table.digest}
+    if latest.kernels == "llama.cpp" and whole:
+        return replace(found, table=confirmed_by(latest, by_heat.get("sustained", whole[-1]).table))
+    if latest.conditions.get("thermal") and {"cold", "sustained"} <= by_heat.keys():
+        sustained = by_heat["sustained"]
+        return replace(sustained, table=with_cold_winners(sustained.table, by_heat["cold"].table))
+    return found
+
+
+def _shipped_table(profile: Profile) -> Table:
+    space = llama_opencl_space(profile.name)
+    settings = sorted(space.shipped + space.generic, key=lambda setting: list(space.by_name).index(setting.gate))
+    rules = tuple(Rule(**vars(setting), shipped=setting.value, verdict="undecided") for setting in settings)
+    return Table(
+        device=profile.name, arch=profile.arch, kernels="llama.cpp", origin="shipped",
+        rules=rules, gates=space.gates, shipped=space.shipped, generic=space.generic,
+    )  # fmt: skip
+
+
+def _no_samples(device: str) -> Recording:
+    raise InputError(f"{device} has only shipped values, and no samples; run `gatetune tune` on one")
 
 
 def _from_run(store: Store, run: RunInfo) -> Found:

@@ -2,18 +2,19 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import optuna
 from optuna.trial import TrialState
 
 from search_spaces.space import Space
-from search_spaces.work import SHIPPED, Arm, Case
+from search_spaces.work import SHIPPED, Arm, Case, Value
 from tuner.arms import Arms
 from tuner.deciding.decide import board_of
 from tuner.deciding.judge import judge, paths_to_time
-from tuner.deciding.plans import Policy
+from tuner.deciding.plans import Board, Plan, Policy
 from tuner.deciding.propose import Proposer
 from tuner.evidence import CHOOSING, JUDGING
 from tuner.measure import Meter
@@ -24,6 +25,8 @@ SMALL_SPACE = 64
 # Finalists are timed until their gains are known to this standard error.
 _CLOSE_ENOUGH = 0.003
 _FRESH_STEP = 3
+# A switch that gains this much over all tests, some of which it may not reach, is tried with the others.
+_WINNER = 1.003
 # What the finals and the fresh rounds weigh in the progress bar, in trials.
 CLOSING_STEPS = 8
 
@@ -46,7 +49,10 @@ class Search:
         self.arms = Arms(space, list(self._evidence.cases))
         self._trials = Trials(meter, self.arms, ragged, options.effort, options.policy)
         self._sampled = options.sampler is not None or (self.arms.count() > SMALL_SPACE and options.effort.prunes)
-        self._listed = self.arms.plain() if self._sampled else self.arms.every()
+        if space.switches:
+            self._listed, self._sampled = self.arms.singles(), False
+        else:
+            self._listed = self.arms.plain() if self._sampled else self.arms.every()
         self.steps = (SMALL_SPACE if self._sampled else len(self._listed)) + CLOSING_STEPS
 
     def run(
@@ -77,8 +83,9 @@ class Search:
         asked = sum("state" in trial.user_attrs for trial in study.get_trials(deepcopy=False))
         limit = SMALL_SPACE if math.isinf(deadline) else 4 * self.arms.count()
         while True:
-            arm = next((arm for arm in self._listed if arm not in results), None)
-            more = self._sampled and asked < limit and len(results) < self.arms.count()
+            listed = chain(self._listed, self._winners_together(results))
+            arm = next((arm for arm in listed if arm not in results), None)
+            more = (self._sampled or (bool(self._space.switches) and math.isfinite(deadline))) and asked < limit and len(results) < self.arms.count()
             # The plain routes are timed whatever the budget, since every cutoff rests on them.
             if (arm is None and not more) or ((arm is None or arm.settings) and time.monotonic() > deadline):
                 return
@@ -91,6 +98,22 @@ class Search:
             self._tell(study, trial, arm, results[arm])
             asked += 1
             step(min(asked, self.steps - CLOSING_STEPS))
+
+    def _winners_together(self, results: dict[Arm, Result]) -> Iterator[Arm]:
+        """For switches: each gate's best value, added to the others' one at a time, the largest gain first."""
+        singles = [arm for arm in self._listed if arm.settings and self._space.switches]
+        settings: dict[str, Value] = {}
+        for arm in sorted(singles, key=lambda arm: -results[arm].gain):
+            if results[arm].gain > _WINNER and not settings.keys() & dict(arm.settings).keys():
+                settings |= dict(arm.settings)
+                yield Arm.of(arm.route, settings)
+
+    def _check_parts(self, board: Board, plan: Plan) -> None:
+        """Judging times the plan without each of its rules, which for switches no trial may have tried."""
+        for choice in plan if self._space.switches else ():
+            rest = {k: v for each in plan - {choice} for k, v in board.knobs[each.knob].settings(each.option).items()}
+            for case in self._evidence.cases:
+                self._meter.check(self._space.arm_for(self.arms.routes[0], rest, case), case)
 
     def _finished(self, study: optuna.Study) -> dict[Arm, Result]:
         """The results of earlier calls. A trial that one left running is failed, and its arm will run again."""
@@ -146,6 +169,8 @@ class Search:
         failures = len(self._evidence.failed)
         board = board_of(self._space, cards, CHOOSING)
         plan = unsettled = Proposer(board, policy).propose()
+        self._check_parts(board, plan)
+        board = board_of(self._space, cards, CHOOSING)
         for rounds in range(least, most + 1, _FRESH_STEP):
             batches = {slot.batch for slot in board.scopes if board.in_effect(unsettled, slot)}
             needed = [

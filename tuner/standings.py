@@ -55,7 +55,8 @@ class Standings:
         doubt = DOUBT * self.error(paths)
         beside_leader = forecast.log_gains_at(np.where(paths == SHIPPED_PATH, leading, alone)).mean()
         trails = beside_leader + doubt < forecast.log_gains(leader).mean() - _REACH
-        return bool(trails or forecast.log_gains_at(alone).mean() + doubt < _PROMISE)
+        is_plain = any(self._arms.is_plain(name, value) for name, value in arm.settings)
+        return bool(trails or forecast.log_gains_at(alone).mean() + doubt <= (0 if is_plain else _PROMISE))
 
     def fails_screen(self, arm: Arm, leader: Paths) -> bool:
         """Whether, on each case timed so far, the arm is no better than shipped or well behind the leader."""

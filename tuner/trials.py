@@ -30,6 +30,8 @@ class Effort:
 
 DEFAULT = Effort(name="default", search=2, finals=(2, 6), fresh=(6, 24))
 QUICK = Effort(name="quick", search=1, finals=(0, 3), fresh=(4, 10))
+# For whole models, where each sample is a process that loads a model.
+SPARING = Effort(name="sparing", search=2, finals=(0, 3), fresh=(4, 13))
 EXHAUSTIVE = Effort(name="exhaustive", search=9, finals=(2, 6), fresh=(6, 24), prunes=False)
 
 

@@ -1,14 +1,17 @@
 """`tune` and `build`: choose the kernels for a device, build them, and run the search."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from urllib.parse import quote
+
 from filelock import FileLock, Timeout
 
 from db.store import Store
+from kernels.adreno.job import adreno_job, runs_unmodified
 from kernels.bench import Job
 from kernels.declared.job import declared_job
 from kernels.devices import Device, find_device
@@ -16,17 +19,21 @@ from kernels.folders import cache_folder
 from kernels.llama import cuda_job
 from kernels.llama.source import open_tree
 from kernels.llama.toolkit import compute_capability
+from kernels.whole_model.job import Request, whole_model_job
+from kernels.whole_model.targets import find_target, needs_llama_bench
+from kernels.whole_model.thermal import Thermal
 from kernels.worker import Worker
 from search_spaces.errors import GatetuneError, InputError
 from search_spaces.models import load_models
 from search_spaces.space_file import BUILTIN, SpaceFile
+from search_spaces.switches import KERNELS as SWITCH_KERNELS
 from search_spaces.table import Table
 from search_spaces.work import Workload
 from tuner.deciding.plans import Policy
 from tuner.progress import Listener
 from tuner.running import run_job
 from tuner.search import SearchOptions
-from tuner.trials import DEFAULT, EXHAUSTIVE, QUICK
+from tuner.trials import DEFAULT, EXHAUSTIVE, QUICK, SPARING
 
 
 def tune(
@@ -40,6 +47,9 @@ def tune(
     quick: bool = False,
     exhaustive: bool = False,
     all_variants: bool = False,
+    llama_bench: Path | None = None,
+    switches: Sequence[Path] = (),
+    thermal: Thermal | None = None,
     budget_s: float | None = None,
     seed: int = 0,
     fresh: bool = False,
@@ -54,14 +64,33 @@ def tune(
         raise InputError(f"a budget of {budget_s:g} s leaves no time; give a positive number of seconds")
     if seed < 0:
         raise InputError(f"the seed {seed} is negative; give 0 or more")
-    options = SearchOptions(
-        effort=QUICK if quick else EXHAUSTIVE if exhaustive else DEFAULT, policy=Policy(), seed=seed
-    )
-    found = find_device(device)
-    with Store(db) as store:
-        job = make_job(found, kernels, source, gates, types, models, all_variants, seed, listener)
-        with sole_use(found), Worker(job.open_bench, job.timeout_s) as bench:
-            return run_job(job, bench, store, options, budget_s=budget_s, fresh=fresh, listener=listener)
+    if thermal not in (None, "cold", "sustained"):
+        raise InputError(f"there is no thermal mode {thermal!r}; give cold or sustained")
+    whole_models = kernels == SWITCH_KERNELS or (kernels is None and (bool(llama_bench) or needs_llama_bench(device)))
+    if not whole_models and (llama_bench or switches or thermal):
+        raise InputError("--llama-bench, --switches and --thermal are for whole models; pass --kernels llama-bench")
+    effort = QUICK if quick else EXHAUSTIVE if exhaustive else SPARING if whole_models else DEFAULT
+    options = SearchOptions(effort=effort, policy=Policy(), seed=seed)
+
+    with Store(db) as store, ExitStack() as stack:
+        if whole_models:
+            target = find_target(device, llama_bench is not None)
+            if llama_bench is None:
+                raise InputError(f"give a llama-bench that was built for {target.address}, with --llama-bench PATH")
+            stack.enter_context(sole_use(target.address))
+            request = Request(
+                target=target, binary=llama_bench, switch_files=switches, gates=gates, types=types, models=models,
+                thermal=thermal,
+            )  # fmt: skip
+            job = whole_model_job(request, listener.say)
+        else:
+            found = find_device(device)
+            job = make_job(found, kernels, source, gates, types, models, all_variants, seed, listener)
+            stack.enter_context(sole_use(found.address))
+        for gate, reason in job.space.skipped.items():
+            listener.say(f"Skipping {gate}: {reason}")
+        bench = stack.enter_context(Worker(job.open_bench, job.timeout_s))
+        return run_job(job, bench, store, options, budget_s=budget_s, fresh=fresh, listener=listener)
 
 
 def build(
@@ -93,13 +122,14 @@ def make_job(
 ) -> Job:
     why = "as asked"
     if kernels is None:
-        runs_llama = device.api == "cuda" or source is not None
+        runs_llama = device.api == "cuda" or source is not None or runs_unmodified(device)
         kernels = cuda_job.KERNELS if runs_llama else "builtin"
-        why = "which it can run" if runs_llama else "since llama.cpp's need a CUDA device"
+        why = "which it can run" if runs_llama else "since llama.cpp's need CUDA or an Adreno"
 
-    if kernels == cuda_job.KERNELS:
-        if device.api != "cuda":
-            raise InputError(f"llama.cpp's kernels need a CUDA device, not {device.address}; pass --kernels builtin")
+    if kernels == cuda_job.KERNELS and device.api == "opencl":
+        job = adreno_job(device, open_tree(source, listener.say), types, load_models(models) if models else (), seed)
+        listener.say(f"Tuning {device.name} ({device.address}) with the kernels of {job.subject.kernels}, {why}")
+    elif kernels == cuda_job.KERNELS:
         loaded = load_models(models)
         tree = open_tree(source, listener.say)
         chosen = cuda_job.chosen_types(tree, types, loaded)
@@ -109,7 +139,7 @@ def make_job(
         job = cuda_job.cuda_job(device, tree, built, chosen, loaded, all_variants, seed)
     else:
         if kernels != "builtin" and not Path(kernels).exists():
-            raise InputError(f"there are no kernels {str(kernels)!r}; give llama.cpp, builtin or a search space file")
+            raise InputError(f"there are no kernels {str(kernels)!r}; give llama.cpp, llama-bench, builtin or a search space file")
         if source is not None or all_variants:
             raise InputError("--source and --all-variants are for llama.cpp's kernels; leave them out")
         file = SpaceFile.load(BUILTIN if kernels == "builtin" else Path(kernels))
@@ -117,8 +147,6 @@ def make_job(
         job = declared_job(file, device, types, load_models(models) if models else (), seed)
         listener.say(f"Tuning {device.name} ({device.address}) with the {file.contents.name} kernels, {why}")
 
-    for gate, reason in job.space.skipped.items():
-        listener.say(f"Skipping {gate}: {reason}")
     job = replace(job, space=job.space.only(gates))
     return replace(job, workload=_reached(job))
 
@@ -134,10 +162,10 @@ def _reached(job: Job) -> Workload:
 
 
 @contextmanager
-def sole_use(device: Device) -> Iterator[None]:
+def sole_use(address: str) -> Iterator[None]:
     """Two processes that time one device would spoil each other's samples."""
     try:
-        with FileLock(cache_folder("locks") / f"{device.api}-{device.index}.lock", timeout=0):
+        with FileLock(cache_folder("locks") / f"{quote(address, safe='')}.lock", timeout=0):
             yield
     except Timeout:
-        raise GatetuneError(f"another gatetune is timing {device.address}; wait until it has finished") from None
+        raise GatetuneError(f"another gatetune is timing {address}; wait until it has finished") from None

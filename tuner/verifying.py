@@ -1,6 +1,5 @@
 """`verify`: shipped against patched llama.cpp, on whole models."""
 
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,6 +22,7 @@ from kernels.llama.programs import Programs
 from kernels.llama.source import Tree, open_tree
 from kernels.llama.toolkit import Cublas
 from kernels.llama.workshop import BASE
+from kernels.whole_model.targets import selecting
 from kernels.worker import Worker
 from search_spaces.errors import GatetuneError, InputError
 from search_spaces.models import Dimensions, Model, catalogue, load_models, uses_of
@@ -93,7 +93,7 @@ def verify(
         table = decide(replace(recording, verifications=())) if fresh else found.table
         subjects = _subjects(table, tree, card, loaded, types)
 
-        with sole_use(card):
+        with sole_use(card.address):
             for _ in range(_PASSES):
                 done = [each.setup for each in recording.verifications]
                 setups = [(each, _setup(each, table, series, flash_attention)) for each in subjects]
@@ -159,11 +159,7 @@ class _Verifier:
         patched = builds.patched_build(tree, card.arch, shipped, patched_files(tree, [table]), building)
         confirm_states(table, patched.manifest.gates)
         self._cublas = Cublas.find()
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        environment = {
-            "LD_LIBRARY_PATH": self._cublas.library_path(),
-            "CUDA_VISIBLE_DEVICES": visible[card.index] if any(visible) else str(card.index),
-        }
+        environment = selecting(card) | {"LD_LIBRARY_PATH": self._cublas.library_path()}
         self._programs = {
             name: Programs(build.folder, environment, flash_attention)
             for name, build in (("shipped", shipped), ("patched", patched))

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,7 +11,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.reference import WEIGHT_RMS, Dequantize, random_blocks
+from kernels.reference import WEIGHT_RMS, Dequantize, gguf_dequantizer, random_blocks
 from search_spaces.errors import GatetuneError
 from search_spaces.models import Dimensions
 from search_spaces.weight_types import WEIGHT_TYPES, size_bytes
@@ -30,7 +31,14 @@ def fitted(dimensions: Dimensions, weight_type: str, limit_bytes: int) -> Dimens
     return replace(dimensions, layers=max(1, min(dimensions.layers, (limit_bytes - fixed) // (one - fixed))))
 
 
-def write_model(path: Path, dimensions: Dimensions, weight_type: str, dequantize: Dequantize) -> None:
+def write_model(
+    path: Path,
+    dimensions: Dimensions,
+    weight_type: str,
+    dequantize: Dequantize | None = None,
+    mix: Mapping[str, str] | None = None,
+) -> None:
+    """`mix` gives other types to some matrices, by names such as `attn_v`. `dequantize` is for a type that gguf lacks."""
     needed, free = model_bytes(dimensions, weight_type) * 21 // 20, shutil.disk_usage(path.parent).free
     if needed > free:
         raise GatetuneError(
@@ -38,30 +46,42 @@ def write_model(path: Path, dimensions: Dimensions, weight_type: str, dequantize
             "free some space, or set GATETUNE_CACHE to a folder on a larger disk"
         )
     rng = np.random.default_rng(0)
-    pool = random_blocks(weight_type, _DISTINCT_BLOCKS, rng, dequantize)[
-        rng.integers(_DISTINCT_BLOCKS, size=_POOL_BLOCKS)
+    floats = _float_tensors(dimensions, rng)
+    matrices = [
+        tensor._replace(type=(mix or {}).get(tensor.name.split(".")[-2], weight_type))
+        for tensor in dimensions.matrices(weight_type)
     ]
-    floats, matrices = _float_tensors(dimensions, rng), dimensions.matrices(weight_type)
+    rings = {name: _ring(name, rng, dequantize) for name in dict.fromkeys(tensor.type for tensor in matrices)}
 
     writer = gguf.GGUFWriter(path, "llama")
     _describe(writer, dimensions, weight_type)
     for name, values in floats.items():
         writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
     for tensor in matrices:
-        size = size_bytes(weight_type, math.prod(tensor.shape))
-        number: Any = WEIGHT_TYPES[weight_type].number
+        size = size_bytes(tensor.type, math.prod(tensor.shape))
+        number: Any = WEIGHT_TYPES[tensor.type].number
         writer.add_tensor_info(tensor.name, tensor.shape[::-1], np.dtype(np.float32), size, raw_dtype=number)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for values in floats.values():
         writer.write_tensor_data(values)
-    ring = np.concatenate([pool, pool])
     for tensor in matrices:
-        turn = ring[rng.integers(_POOL_BLOCKS) :][:_POOL_BLOCKS]
-        weights: Any = _Repeated(turn, size_bytes(weight_type, math.prod(tensor.shape)))
+        turn = rings[tensor.type][rng.integers(_POOL_BLOCKS) :][:_POOL_BLOCKS]
+        weights: Any = _Repeated(turn, size_bytes(tensor.type, math.prod(tensor.shape)))
         writer.write_tensor_data(weights)
     writer.close()
+
+
+def _ring(weight_type: str, rng: np.random.Generator, otherwise: Dequantize | None) -> NDArray[np.uint8]:
+    """The pool of blocks twice over, so that a whole turn can start anywhere."""
+    if weight_type == "F16":
+        blocks = (WEIGHT_RMS * rng.standard_normal((_DISTINCT_BLOCKS, 1))).astype(np.float16).view(np.uint8)
+    else:
+        dequantize = gguf_dequantizer(weight_type) or otherwise
+        assert dequantize is not None
+        blocks = random_blocks(weight_type, _DISTINCT_BLOCKS, rng, dequantize)
+    return np.tile(blocks[rng.integers(_DISTINCT_BLOCKS, size=_POOL_BLOCKS)], (2, 1))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernels.llama import synthetic
-from kernels.reference import gguf_dequantizer
 from search_spaces.errors import GatetuneError, InputError
 from search_spaces.models import Dimensions, catalogue, load_model, uses_of
 from search_spaces.work import Case
@@ -18,7 +17,7 @@ def shapes(model, weight_type="Q4_K"):
 
 
 def write(path, dimensions=TINY):
-    synthetic.write_model(path, dimensions, "Q4_K", gguf_dequantizer("Q4_K"))
+    synthetic.write_model(path, dimensions, "Q4_K")
     return path
 
 

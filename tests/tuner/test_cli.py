@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from db.store import Store
-from kernels.devices import find_device
 from tests.stand_ins.own_space import write_space
 from tests.stand_ins.scripted import cuda_like_run
 from tuner import cli
@@ -65,7 +64,7 @@ def test_a_name_with_markup_and_control_characters_stays_text(gatetune):
     ("arguments", "message"),
     [
         (["tune", "--device", "dgx-spark"], "dgx-spark was not found: this machine has"),
-        (["tune", "--device", "toaster"], "give cuda:N, opencl:N or a profile"),
+        (["tune", "--device", "toaster"], "ssh:HOST or a profile"),
         (["tune", "--device", "opencl", "--gate", "nope"], "choose from mmvq_max_batch"),
         (["tune", "--device", "opencl", "--type", "Q9"], "choose from"),
         (["tune", "--device", "opencl", "--model", "absent.gguf"], "cannot read absent.gguf"),
@@ -95,7 +94,7 @@ def test_a_failed_export_leaves_the_old_file(gatetune, tmp_path):
 
 
 def test_a_second_tune_on_one_device_is_refused(gatetune, tmp_path):
-    with sole_use(find_device("opencl:0")):
+    with sole_use("opencl:0"):
         refusal = gatetune("tune", "--device", "opencl:0", "--kernels", write_space(tmp_path), status=1)
     assert "another gatetune is timing opencl:0" in refusal.err
 

@@ -17,6 +17,7 @@ from tuner.deciding.judge import Finding, judge
 from tuner.deciding.plans import Board, Policy
 from tuner.deciding.propose import Proposer
 from tuner.deciding.rules import rounded, write_rules
+from tuner.deciding.switch_rules import in_public_gates
 from tuner.evidence import CHOOSING, JUDGING, Evidence, from_recording
 from tuner.forecast import SHIPPED_PATH, UNKNOWN, Cell, Forecast
 from tuner.stats import Estimate
@@ -76,7 +77,7 @@ def decide(*recordings: Recording, policy: Policy | None = None) -> Table:
     verified = [rule for rule in changed if all(whole_models.is_verified(rule, runs) for runs in current)]
     notes = ["One number per case: decided on point estimates, with no intervals."] if exact else []
     notes += ["Decided for these cards together; gains come from the rounds that chose the rules."] * together
-    return Table(
+    table = Table(
         **asdict(first.subject) | {"device": " + ".join(each.subject.device for each in recordings)},
         origin=first.origin,
         date=max(each.date for each in recordings),
@@ -91,8 +92,10 @@ def decide(*recordings: Recording, policy: Policy | None = None) -> Table:
         skipped=first.space.skipped,
         noise_floor=round(float(np.median(noise)), 5) if any(noise) else None,
         conditions={} if together else _conditions(first),
+        switches=first.space.switches,
         notes=tuple(notes),
     )
+    return in_public_gates(table) if table.switches else table
 
 
 def board_of(space: Space, cards: Sequence[Evidence], stages: Sequence[Stage]) -> Board:

@@ -14,8 +14,6 @@ from tuner.stats import Estimate
 
 # No harm is a one-sided claim.
 _HARM_CONFIDENCE = 0.95
-# A gain known this closely is settled, on whichever side of the bar it lies.
-_SETTLED = 1.01
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ def worth_finding(gain: Estimate, policy: Policy) -> Finding:
     ratio, (low, high) = math.exp(gain.value), gain.bounds()
     if ratio >= policy.worth_it and low > 1:
         return Finding("changed", gain)
-    if high < policy.worth_it or high / ratio < _SETTLED:
+    if high < policy.worth_it or high / ratio < policy.settled:
         return Finding("kept", gain, f"it gains under {policy.worth_it:g}" if low > 1 else "")
     return Finding("undecided", gain, "too noisy to show a gain")
 
@@ -80,7 +78,8 @@ def _worth(board: Board, plan: Plan, rule: Plan, policy: Policy) -> Finding:
     old = np.where(forecast.untimed(old), SHIPPED_PATH, old)
     if (forecast.untimed(new) & differs).any():
         return Finding("undecided", reason="it was not timed on fresh rounds")
-    return worth_finding(forecast.gain(new, old, forecast.touched(differs)), policy)
+    knob, option, *_ = next(iter(rule))
+    return worth_finding(forecast.gain(new, old, forecast.touched(differs)), policy.of(board.knobs[knob], option))
 
 
 def _first_harm(

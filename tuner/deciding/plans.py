@@ -1,7 +1,7 @@
 """Plans, which are sets of changed knobs, and the path that each case takes under one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,12 @@ class Policy:
     worth_it: float = 1.02
     # What a row condition must add, unless it lifts a veto.
     condition_worth: float = 1.02
+    # A gain that is known this closely is settled, on whichever side of the bar it lies.
+    settled: float = 1.01
+
+    def of(self, knob: Knob, option: tuple[Value, ...]) -> "Policy":
+        """The bars for one option. An optimisation that is certain to lose is switched off, however little it loses."""
+        return replace(self, worth_it=1.0, settled=1.003) if option == (knob.lead.plain,) else self
 
 
 class Slot(NamedTuple):

@@ -62,10 +62,11 @@ class Candidates:
     def harmed(self, policy: Policy) -> Mask:
         return np.asarray(self.touched & (self.cautious < math.log(policy.no_harm)))
 
-    def best(self, policy: Policy) -> int | None:
+    def best(self, knob: Knob, policy: Policy) -> int | None:
         """The allowed choice with the most gain."""
         vetoed = self.harmed(policy).any(axis=1) | self.untimed
-        allowed = ~vetoed & (self.pooled(self.added) >= math.log(policy.worth_it))
+        bars = np.log([policy.of(knob, choice.option).worth_it for choice in self.choices])
+        allowed = ~vetoed & (self.pooled(self.added) >= np.maximum(bars, _EPSILON))
         # Among equals, the choice with no condition, then the first listed.
         order = np.lexsort(([bool(choice.rows) for choice in self.choices], -self.added.sum(axis=1).round(9)))
         for index in order[allowed[order]]:
@@ -136,7 +137,7 @@ class Proposer:
             moves = []
             for knob in (knob for knob in knobs if knob.name != moved):
                 found = self._candidates(plan, knob, scope, paths_of)
-                best = found.best(self._policy)
+                best = found.best(knob, self._policy)
                 rest = _without(plan, knob, scope)
                 move = rest if best is None else rest | {found.choices[best]}
                 if move != plan and self._is_harmless(paths_of(move), scope.forecast):

@@ -92,7 +92,7 @@ def _best_refused(proposer: Proposer, plan: Plan, knob: Knob, scope: Scope, poli
     index = max(plain, key=lambda each: found.added[each].sum())
     paths = found.paths[index]
     gain = forecast.gain(paths, found.base, found.touched[index])
-    finding = worth_finding(gain, policy)
+    finding = worth_finding(gain, policy.of(knob, found.choices[index].option))
     if found.harmed(policy)[index].any() and gain.value > 0:
         cell = int(np.argmin(np.where(found.touched[index], found.cautious[index], np.inf)))
         harm = harm_finding(forecast.cells[cell], forecast.cell_gain(paths, cell), gain, policy)

@@ -1,0 +1,68 @@
+"""Time whole models: one llama-bench process for each arm, since llama.cpp reads its variables only once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from kernels.whole_model.runner import Runner, batch_flags
+from kernels.whole_model.thermal import Conditioner, Thermal, read_sensors
+from search_spaces.results import Check, Conditions, Timing
+from search_spaces.switches import Switch
+from search_spaces.work import SHIPPED, Arm, Case
+
+ROUTE = "model"
+
+
+class Test(NamedTuple):
+    """What a case runs: a model's path on the host, with so many layers offloaded."""
+
+    model: str
+    gpu_layers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeModelSetup:
+    runner: Runner
+    # Paths on the host: of the user's build, and of each build that an arm names.
+    program: str
+    builds: Mapping[str, str]
+    switches: Mapping[str, Switch]
+    tests: Mapping[str, Test]
+    thermal: Thermal | None
+
+    def __call__(self) -> "WholeModelBench":
+        return WholeModelBench(self)
+
+
+class WholeModelBench:
+    def __init__(self, setup: WholeModelSetup) -> None:
+        self._setup = setup
+        self._conditioner = Conditioner(setup.thermal, self.telemetry)
+
+    def check(self, arm: Arm, case: Case) -> Check:
+        """llama-bench prints no results to check. That a switch can act was settled before the job was made."""
+        if sum(self._setup.switches[name].arm(label).binary is not None for name, label in arm.settings) > 1:
+            return Check("ineligible", detail="two switches each name a build")
+        return Check("ok", ROUTE, str(Arm(ROUTE, arm.settings)))
+
+    def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:
+        timings = []
+        for arm in arms:
+            self._conditioner.prepare(partial(self._time_us, SHIPPED, case))
+            timings.append(Timing(self._time_us(arm, case)))
+        return timings
+
+    def telemetry(self) -> dict[str, float]:
+        return read_sensors(self._setup.runner.host)
+
+    def conditions(self) -> Conditions:
+        return {"thermal": self._setup.thermal} if self._setup.thermal else {}
+
+    def _time_us(self, arm: Arm, case: Case) -> float:
+        setup, test = self._setup, self._setup.tests[case.op]
+        chosen = [setup.switches[name].arm(label) for name, label in arm.settings]
+        program = next((setup.builds[each.binary] for each in chosen if each.binary), setup.program)
+        flags = ["-ngl", str(test.gpu_layers), *batch_flags(case.batch), *(f for each in chosen for f in each.flags)]
+        env = {name: value for each in chosen for name, value in each.env.items()}
+        return setup.runner.run(program, test.model, flags, env).time_us

@@ -1,0 +1,64 @@
+"""A build of llama-bench: the files that it needs, and the names that it knows."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from search_spaces.errors import InputError
+
+# The device must use its own copies of these.
+_SYSTEM = re.compile(r"lib(OpenCL|cuda|c|m|dl|rt|pthread|log|vulkan)\.so")
+_OURS = re.compile(r"(lib)?(ggml|llama)[\w-]*\.(so[.\d]*|dll|dylib)")
+_BACKENDS = {"OpenCL": b"GGML_OPENCL_PLATFORM", "CUDA": b"ggml_cuda_init"}
+
+
+@dataclass(frozen=True)
+class Binary:
+    path: Path
+
+    def __post_init__(self) -> None:
+        if not self.path.is_file():
+            raise InputError(f"there is no file {self.path}; give llama-bench's path with --llama-bench")
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """The program, the backends that it may load, and the libraries beside it or in ../lib that they name."""
+        folder = self.path.resolve().parent
+        near = {path.name: path for each in (folder.parent / "lib", folder) for path in each.glob("*.*") if path.is_file()}
+        backends = (path for name, path in sorted(near.items()) if re.fullmatch(r"(lib)?ggml-[\w-]+\.(so|dll)", name))
+        files = [self.path, *backends]
+        for file in files:
+            names = re.findall(rb"(?<=\0)([\w+.-]+\.(?:so[.\d]*|dll|dylib))(?=\0)", _linking_part(file))
+            files += [near[n] for n in dict.fromkeys(map(bytes.decode, names)) if n in near and near[n] not in files and not _SYSTEM.match(n)]
+        return files
+
+    @cached_property
+    def _contents(self) -> list[bytes]:
+        """The program and llama.cpp's own libraries."""
+        own = {file.resolve() for file in self.files if file == self.path or _OURS.fullmatch(file.name)}
+        return [file.read_bytes() for file in sorted(own, key=lambda file: file.name)]
+
+    def holds(self, text: str) -> bool:
+        return any(text.encode() in content for content in self._contents)
+
+    def knows(self, variable: str) -> bool:
+        """llama.cpp ignores a variable that it does not know, so an arm that set one would only time shipped."""
+        return self.holds(f"{variable}\0")
+
+    @property
+    def backends(self) -> list[str]:
+        return [name for name, mark in _BACKENDS.items() if any(mark in content for content in self._contents)]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(hashlib.sha256(each).digest() for each in self._contents)).hexdigest()[:16]
+
+
+def _linking_part(file: Path) -> bytes:
+    """The names of the libraries that a file needs lie near one of its ends."""
+    with file.open("rb") as content:
+        start = content.read(8 << 20)
+        content.seek(max(file.stat().st_size - (2 << 20), len(start)))
+        return start + content.read()

@@ -1,0 +1,82 @@
+"""Which switches a build, a machine and some models can show the effect of, and why not the others."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kernels.whole_model.binary import Binary
+from search_spaces.models import Model
+from search_spaces.switches import Switch, SwitchArm
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the first run of llama-bench showed."""
+
+    binary: Binary
+    help: str
+    device: str
+    gpus: int
+
+
+def fitted(switch: Switch, shipped: SwitchArm, machine: Machine, models: Sequence[Model]) -> Switch | str:
+    """The switch with the arms that this build knows, in its own spelling and shipped first; or the reason for none."""
+    for device, sign, kernels in switch.masked:
+        if device in machine.device and machine.binary.holds(sign):
+            return f"{kernels} take these cases first"
+    if machine.gpus < switch.needs.devices:
+        return f"it needs {switch.needs.devices} GPU{'s' * (switch.needs.devices > 1)}, and llama-bench sees {machine.gpus}"
+    arms = [_respelled(arm, switch, machine) for arm in switch.arms if arm != shipped]
+    known = [arm for arm in arms if not _unknown(arm, machine)]
+    if not known:
+        return f"this llama-bench does not know {_unknown(arms[0], machine)}"
+    if not any(reaches(switch, model) for model in models):
+        low, high = switch.needs.rows
+        rows = f" of {low} rows or more" if high >= 1 << 30 else f" of {low} to {high} rows"
+        return f"no model has an eligible {switch.type} {' or '.join(switch.needs.ops) or 'matrix'}{rows}"
+    return replace(switch, arms=(_respelled(shipped, switch, machine), *known))
+
+
+def reaches(switch: Switch, model: Model) -> bool:
+    needs = switch.needs
+    return switch.type is None or any(
+        case.type == switch.type
+        and not case.experts
+        and (not needs.ops or case.op in needs.ops)
+        and needs.rows[0] <= case.rows <= needs.rows[1]
+        and case.rows % needs.rows_step == 0
+        and case.cols >= needs.least_cols
+        for case in model.ops
+    )
+
+
+def _respelled(arm: SwitchArm, switch: Switch, machine: Machine) -> SwitchArm:
+    """With the variables' older names where the build has those, and a 1 after a last flag that takes 0 or 1 there."""
+    binary = machine.binary
+    takes_value = bool(arm.flags) and "<0|1>" in _help_line(arm.flags[-1], machine)
+    older = {new: old for new, old in switch.older_names.items() if not binary.knows(new) and binary.knows(old)}
+    env = {older.get(name, name): value for name, value in arm.env.items()}
+    return replace(arm, env=env, flags=arm.flags + ("1",) * takes_value)
+
+
+def _help_line(flag: str, machine: Machine) -> str:
+    line = re.search(rf"^ *(?:\S+, +)?{re.escape(flag)}(?![\w-]).*", machine.help, re.MULTILINE)
+    return line[0] if line else ""
+
+
+def _unknown(arm: SwitchArm, machine: Machine) -> str:
+    """The first variable, flag or flag's word that the build lacks. An arm with its own build answers for itself."""
+    if arm.binary:
+        return ""
+    # Other variables may be meant for a driver or a library that is not in the build.
+    ours = (name for name in arm.env if name.startswith(("GGML_", "LLAMA_")))
+    unknown = [name for name in ours if not machine.binary.knows(name)]
+    for flag, word in zip(arm.flags, [*arm.flags[1:], ""], strict=False):
+        if re.match(r"--?[A-Za-z]", flag):
+            line = _help_line(flag, machine)
+            choices = re.search(r"<(\w+(?:\|\w+)+)>", line)
+            if not line:
+                unknown.append(flag)
+            elif choices and word.isalpha() and word not in choices[1].split("|"):
+                unknown.append(f"{flag} {word}")
+    return unknown[0] if unknown else ""

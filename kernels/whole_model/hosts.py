@@ -1,0 +1,184 @@
+"""Machines that can run a program: this one, or one that adb or ssh reaches."""
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, ClassVar, NamedTuple, Protocol
+
+from search_spaces.errors import GatetuneError, InputError
+
+_SHORT_S = 60
+_PUSH_S = 3600
+# Ends the output of a command that ran to its end, so that a dropped connection is told from a failed program.
+_END = "gatetune-exit"
+
+
+class Outcome(NamedTuple):
+    """`status` is None if the connection dropped or the time ran out."""
+
+    status: int | None
+    stdout: str
+    stderr: str
+
+
+class Host(Protocol):
+    @property
+    def address(self) -> str: ...
+
+    def put(self, files: Sequence[Path]) -> str:
+        """Make the files available side by side, and give the first one's path there."""
+
+    def run(self, command: Sequence[str], env: Mapping[str, str], unset: Collection[str], timeout_s: float) -> Outcome:
+        """Run a program that `put` gave."""
+
+    def script(self, text: str) -> str:
+        """The output of a fixed shell script, or nothing if there is no shell."""
+
+
+def _finish(
+    command: Sequence[str], timeout_s: float, env: Mapping[str, str] | None = None, stdin: IO[bytes] | None = None
+) -> Outcome:
+    try:
+        done = subprocess.run(command, env=env, stdin=stdin or subprocess.DEVNULL, capture_output=True, timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        return Outcome(None, "", f"no answer in {timeout_s:g} s")
+    return Outcome(done.returncode, *(raw.decode(errors="replace").replace("\r\n", "\n") for raw in (done.stdout, done.stderr)))
+
+
+@dataclass(frozen=True)
+class Local:
+    address: str = "local"
+
+    def put(self, files: Sequence[Path]) -> str:
+        return str(files[0].absolute())
+
+    def run(self, command: Sequence[str], env: Mapping[str, str], unset: Collection[str], timeout_s: float) -> Outcome:
+        inherited = {name: value for name, value in os.environ.items() if name not in unset}
+        try:
+            return _finish(command, timeout_s, {**inherited, **env})
+        except OSError as error:
+            raise InputError(f"cannot run {command[0]} here: {error.strerror}; give a llama-bench for this machine") from None
+
+    def script(self, text: str) -> str:
+        return _finish(["sh", "-c", text], _SHORT_S).stdout if shutil.which("sh") else ""
+
+
+@dataclass(frozen=True)
+class _Remote(ABC):
+    """A POSIX shell at the far end. Nothing outside `FOLDER` is written there."""
+
+    target: str
+    PROGRAM: ClassVar[str]
+    FOLDER: ClassVar[str]
+    REMEDY: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w@\[][\w@.:/%\[\]-]*", self.target, re.ASCII):
+            raise InputError(f"{self.address!r} names no device; write it as {self.PROGRAM}:NAME")
+        if not shutil.which(self.PROGRAM):
+            raise GatetuneError(f"{self.PROGRAM} was not found; install it, or put it on PATH")
+
+    @property
+    def address(self) -> str:
+        return f"{self.PROGRAM}:{self.target}"
+
+    @abstractmethod
+    def _shell(self, line: str) -> list[str]: ...
+
+    @abstractmethod
+    def _copy(self, file: Path, remote: str) -> Outcome: ...
+
+    def _sh(self, text: str, timeout_s: float) -> Outcome:
+        """The login shell may be any shell, so it only starts `sh`."""
+        script = f"({text}); status=$?; echo; echo {_END} $status"
+        outcome = _finish(self._shell(shlex.join(["sh", "-c", script])), timeout_s)
+        ended = re.search(rf"\n{_END} (\d+)\s*$", outcome.stdout)
+        return Outcome(int(ended[1]), outcome.stdout[: ended.start()], outcome.stderr) if ended else outcome._replace(status=None)
+
+    def _must(self, outcome: Outcome, doing: str) -> str:
+        if outcome.status != 0:
+            cause = "".join((outcome.stderr or outcome.stdout).strip().splitlines()[-1:])
+            raise GatetuneError(f"cannot {doing} {self.address} ({cause}); {self.REMEDY}")
+        return outcome.stdout
+
+    def put(self, files: Sequence[Path]) -> str:
+        """Files that are there already are not sent again, and one that is cut off is never taken for whole."""
+        folder = f"{self.FOLDER}/{_fingerprint(files)}"
+        made = f"mkdir -p {shlex.quote(folder)} && cd {shlex.quote(folder)} && pwd && ls"
+        folder, *present = self._must(self._sh(made, _SHORT_S), "reach").splitlines()
+        for file in (file for file in files if file.name not in present):
+            partial, whole = f"{folder}/partial", f"{folder}/{file.name}"
+            self._must(self._copy(file, partial), f"copy {file.name} to")
+            is_whole = f'[ "$(wc -c < {shlex.quote(partial)})" -eq {file.stat().st_size} ]'
+            moved = f"{is_whole} && chmod u+rwx {shlex.quote(partial)} && {shlex.join(['mv', partial, whole])}"
+            self._must(self._sh(moved, _PUSH_S), f"store {file.name} on")
+        return f"{folder}/{files[0].name}"
+
+    def run(self, command: Sequence[str], env: Mapping[str, str], unset: Collection[str], timeout_s: float) -> Outcome:
+        folder = shlex.quote(command[0].rpartition("/")[0])
+        cleared = shlex.join(["unset", "-v", "GATETUNE", *sorted(unset)])
+        assigned = shlex.join(["export", "GATETUNE=1", *(f"{name}={value}" for name, value in env.items())])
+        libraries = 'export LD_LIBRARY_PATH="$PWD${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"'
+        # A run whose connection dropped may still hold the device, so it is stopped first.
+        earlier = 'if [ -f pid ] && [ "/proc/$(cat pid)/cwd" -ef . ]; then kill -9 "$(cat pid)"; sleep 1; fi'
+        started = f"{{ {shlex.join(command)} & echo $! > pid; wait $!; }}"
+        return self._sh(f"cd {folder} && {earlier} && {cleared} && {assigned} && {libraries} && {started}", timeout_s)
+
+    def script(self, text: str) -> str:
+        return self._sh(text, _SHORT_S).stdout
+
+
+class Adb(_Remote):
+    PROGRAM = "adb"
+    FOLDER = "/data/local/tmp/gatetune"
+    REMEDY = "check `adb devices` and the phone's free space"
+
+    def _shell(self, line: str) -> list[str]:
+        return ["adb", "-s", self.target, "shell", line]
+
+    def _copy(self, file: Path, remote: str) -> Outcome:
+        return _finish(["adb", "-s", self.target, "push", str(file.resolve()), remote], _PUSH_S)
+
+
+class Ssh(_Remote):
+    PROGRAM = "ssh"
+    # Under the login folder.
+    FOLDER = ".cache/gatetune-remote"
+    REMEDY = "check that ssh logs in there with no prompt, and the free space"
+
+    def _shell(self, line: str) -> list[str]:
+        options = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15")
+        return ["ssh", "-T", *(f"-o{option}" for option in options), "--", self.target, line]
+
+    def _copy(self, file: Path, remote: str) -> Outcome:
+        with file.open("rb") as content:
+            return _finish(self._shell(f"cat > {shlex.quote(remote)}"), _PUSH_S, stdin=content)
+
+
+def _fingerprint(files: Sequence[Path]) -> str:
+    """Of each file's name, size and two ends, since a model is too large to read whole."""
+    digest = hashlib.sha256()
+    for file in files:
+        size = file.stat().st_size
+        with file.open("rb") as content:
+            digest.update(f"{file.name}\0{size}\0".encode(errors="replace") + content.read(64 << 20))
+            content.seek(max(size - (1 << 20), 0))
+            digest.update(content.read())
+    return digest.hexdigest()[:16]
+
+
+def phones() -> dict[str, str]:
+    """The GPU of each phone that adb has, by serial."""
+    if not shutil.which("adb"):
+        return {}
+    serials = re.findall(r"^(\S+)\s+device$", _finish(["adb", "devices"], _SHORT_S).stdout, re.MULTILINE)
+    ask = "cat /sys/class/kgsl/kgsl-3d0/gpu_model 2>/dev/null || dumpsys SurfaceFlinger | grep GLES:"
+    answers = {serial: re.search(r"Adreno[^,\n]*", Adb(serial).script(ask)) for serial in serials}
+    return {serial: answer[0].strip() if answer else "no Adreno" for serial, answer in answers.items()}

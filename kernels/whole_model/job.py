@@ -1,0 +1,183 @@
+"""Put together a tune of whole-model switches: push the files, see what the build can do, and make the space."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kernels.bench import Job
+from kernels.whole_model.bench import ROUTE, Test, WholeModelSetup
+from kernels.whole_model.binary import Binary
+from kernels.whole_model.eligibility import Machine, fitted, reaches
+from kernels.whole_model.model_files import model_files
+from kernels.whole_model.runner import RUN_TIMEOUT_S, Run, RunError, Runner
+from kernels.whole_model.targets import Target
+from kernels.whole_model.thermal import Thermal
+from search_spaces.errors import GatetuneError, InputError
+from search_spaces.formats import from_data, packaged, read_toml
+from search_spaces.gguf_header import parts_of, read_header
+from search_spaces.models import Model
+from search_spaces.profiles import adreno_generation, llama_opencl_space
+from search_spaces.results import Subject
+from search_spaces.space import Gate, Route, Setting, Space, look_up
+from search_spaces.switches import KERNELS, MODEL_TYPE, Switch, SwitchArm, SwitchFile
+from search_spaces.work import MIXED, Case, Use
+
+_ALL_LAYERS = 999
+# These would change what shipped means.
+_ALWAYS_UNSET = ("GGML_OPENCL_DISABLE_FUSION", "LLAMA_ARG_SPLIT_MODE", "LLAMA_ARG_FUSED_CROSS_DEVICE")
+# A phone takes this long to cool, where a card takes a second.
+_COOL_DOWNS_S = (20.0, 60.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    target: Target
+    binary: Path
+    switch_files: Sequence[Path] = ()
+    gates: Sequence[str] = ()
+    types: Sequence[str] = ()
+    models: Sequence[str] = ()
+    thermal: Thermal | None = None
+
+
+def known_switches(files: Sequence[Path] = ()) -> list[Switch]:
+    """The packaged switches and the user's. One of the user's replaces a packaged one of the same name."""
+    switches: dict[str, Switch] = {switch.name: switch for switch in packaged(SwitchFile, "switches.toml").switches}
+    for path in files:
+        for index, switch in enumerate(from_data(SwitchFile, read_toml(path), str(path), "see docs/adreno.md").switches):
+            if len({arm.label for arm in switch.arms}) < len(switch.arms) or len({type(a.value) for a in switch.arms}) > 1:
+                raise InputError(f"{path}: switches.{index}.arms: the values must differ and be of one type; correct them")
+            arms = tuple(replace(arm, binary=arm.binary and str(path.parent / arm.binary)) for arm in switch.arms)
+            switches[switch.name] = replace(switch, arms=arms)
+    return list(switches.values())
+
+
+def whole_model_job(request: Request, say: Callable[[str], None]) -> Job:
+    everything = known_switches(request.switch_files)
+    for gate in set(request.gates) - {name for switch in everything for name in (switch.gate, switch.name)}:
+        raise InputError(f"there is no switch {gate!r}; choose from {', '.join(dict.fromkeys(s.gate for s in everything))}")
+    binary, host = Binary(request.binary), request.target.host
+    models = model_files(request.models, request.types)
+    variables = {name for switch in everything for arm in switch.arms for name in (*arm.env, *switch.older_names.values())}
+    runner = Runner(
+        host=host,
+        env=request.target.env,
+        unset=frozenset({*(name for name in variables if name.startswith("GGML_")), *_ALWAYS_UNSET}),
+        expects_gpu=request.target.expects_gpu or bool(binary.backends),
+    )
+
+    program = host.put(binary.files)
+    usage = runner.help(program)
+    paths = {model.name: host.put(parts_of(model.path)) for model in models if model.path}
+    try:
+        first = runner.run(program, paths[models[0].name], ["-v", "-p", "0", "-n", "1", "-r", "1"], {})
+    except RunError as error:
+        raise GatetuneError(f"{error}; check that this build can run {models[0].name}") from None
+    subject = _subject(first, binary, request.target.driver)
+    if (profile := request.target.profile) and not profile.matches(subject.device):
+        raise InputError(f"llama-bench runs on {subject.device}, not on a {profile.name}; name that device instead")
+    machine = Machine(binary, usage, subject.device, len(first.gpus))
+    say(f"Tuning {subject.device} ({host.address}) with whole models under llama-bench {subject.revision}")
+
+    asked = [s for s in everything if not request.gates or {s.gate, s.name} & set(request.gates)]
+    switches, skipped = [], {}
+    for switch in asked:
+        if switch.backend in (None, *binary.backends):
+            found = fitted(switch, _shipped_arm(switch, subject.device), machine, models)
+            switches += [found] if isinstance(found, Switch) else []
+            skipped |= {switch.name: found} if isinstance(found, str) else {}
+        elif request.gates:
+            skipped[switch.name] = f"this llama-bench has no {switch.backend} backend"
+    if not switches:
+        reasons = "; ".join(f"{name}: {why}" for name, why in skipped.items())
+        raise InputError(f"no switch can be timed here ({reasons}); declare your own with --switches FILE.toml")
+
+    tests, uses, reached = _tests(switches, models, paths)
+    builds = {arm.binary: host.put(Binary(Path(arm.binary)).files) for s in switches for arm in s.arms if arm.binary}
+    setup = WholeModelSetup(
+        runner=runner,
+        program=program,
+        builds=builds,
+        switches={switch.name: switch for switch in switches},
+        tests=tests,
+        thermal=request.thermal,
+    )
+    job = Job(
+        subject=subject,
+        space=switch_space(switches, reached, skipped),
+        models=(*paths, *(Binary(Path(path)).digest for path in builds), request.thermal or ""),
+        workload=uses,
+        open_bench=setup,
+        timeout_s=40 * RUN_TIMEOUT_S,
+    )
+    if request.thermal == "sustained":
+        return replace(job, cool_downs_s=(0.0, 0.0))
+    return replace(job, cool_downs_s=_COOL_DOWNS_S) if adreno_generation(subject.device) else job
+
+
+def switch_space(switches: Sequence[Switch], reached: Mapping[str, Sequence[str]], skipped: dict[str, str]) -> Space:
+    """Each switch as a gate over its arms' labels, which reaches the tests that `reached` lists for it."""
+    gates = []
+    for switch in switches:
+        plain = llama_opencl_space("").by_name.get(switch.gate, Gate(name="", values=())).plain
+        labels = tuple(arm.label for arm in switch.arms)
+        is_plain = (arm.label for arm in switch.arms if not arm.up_to and arm.value == plain)
+        gates.append(Gate(name=switch.name, values=labels, ops=tuple(reached[switch.name]), plain=next(is_plain, None)))
+    return Space(
+        gates=tuple(gates),
+        routes=(Route(name=ROUTE),),
+        generic=tuple(Setting(gate=switch.name, value=switch.arms[0].label) for switch in switches),
+        # A build's path is this machine's own business, and stays out of results.
+        switches=tuple(
+            replace(switch, arms=tuple(replace(arm, binary=arm.binary and Path(arm.binary).name) for arm in switch.arms))
+            for switch in switches
+        ),
+        skipped=skipped,
+    )
+
+
+def _shipped_arm(switch: Switch, device: str) -> SwitchArm:
+    space = llama_opencl_space(device)
+    if switch.backend != "OpenCL" or switch.gate not in space.by_name:
+        return switch.arms[0]
+    settings, case = space.shipped + space.generic, Case("", switch.type or "", 0, 0, 1)
+    return switch.arm_giving(lambda rows: look_up(settings, switch.gate, case._replace(rows=rows))) or switch.arms[0]
+
+
+def _subject(first: Run, binary: Binary, known_driver: str) -> Subject:
+    device = first.gpus[0] if first.gpus else str(first.record.get("cpu_info") or "CPU")
+    driver = re.search(r"OpenCL driver: (.*)", first.log)
+    capability = re.search(r"compute capability (\d+)\.(\d)", first.log)
+    return Subject(
+        device=device,
+        arch=adreno_generation(device) or (f"sm_{capability[1]}{capability[2]}" if capability else "gpu" if first.gpus else "cpu"),
+        driver=driver[1].strip() if driver else known_driver,
+        kernels=KERNELS,
+        revision=str(first.record.get("build_commit", "")),
+        digest=binary.digest,
+    )
+
+
+def _tests(
+    switches: Sequence[Switch], models: Sequence[Model], paths: Mapping[str, str]
+) -> tuple[dict[str, Test], tuple[Use, ...], dict[str, list[str]]]:
+    """The tests that the switches ask for, by their cases' op, and for each switch the tests that it may change."""
+    tests, uses = {}, []
+    reached: dict[str, list[str]] = {switch.name: [] for switch in switches}
+    for model in models:
+        own = [switch for switch in switches if reaches(switch, model)]
+        for is_partial, batch in sorted({(s.needs.partial_offload, batch) for s in own for batch in s.batches}):
+            label = model.name + ", half offloaded" * is_partial
+            op = f"{label}, batch {batch}"
+            tests[op] = Test(paths[model.name], max(1, _layers(model) // 2) if is_partial else _ALL_LAYERS)
+            uses.append(Use(label, MIXED, Case(op, MODEL_TYPE, 0, 0, batch), 1))
+            for switch in own:
+                if not switch.only_there or (batch in switch.batches and is_partial >= switch.needs.partial_offload):
+                    reached[switch.name].append(op)
+    return tests, tuple(uses), reached
+
+
+def _layers(model: Model) -> int:
+    integers = read_header(model.path).integers if model.path else {}
+    return next((value for key, value in integers.items() if key.endswith(".block_count")), 2)

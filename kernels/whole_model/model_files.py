@@ -1,0 +1,43 @@
+"""The files that llama-bench is given: the user's own, or synthetic ones that are written once."""
+
+from collections.abc import Mapping, Sequence
+
+from kernels.folders import cache_folder, cache_lock
+from kernels.llama import synthetic
+from kernels.reference import gguf_dequantizer
+from search_spaces.errors import InputError
+from search_spaces.models import Dimensions, Model, load_model, load_models
+from search_spaces.weight_types import WEIGHT_TYPES, choose_types
+
+# Small, yet past every Adreno gate's floor: no matrix under 512 a side, and a vocabulary of 32768.
+SMALL = Dimensions(layers=4, width=1024, heads=8, kv_heads=4, head_size=128, ffn=2816, vocabulary=32768)
+# A mix like Q4_K_M's, with one F16 matrix, so that one file reaches the gates of several types.
+SMALL_MIX = {"output": "Q6_K", "attn_v": "Q8_0", "attn_k": "F16"}
+MAX_BYTES = 2 << 30
+
+
+def model_files(names: Sequence[str], types: Sequence[str]) -> list[Model]:
+    """Each model with a path. A catalogue model is written in each of the types, by default Q4_K."""
+    writable = [name for name, block in WEIGHT_TYPES.items() if block.block_values > 1 and gguf_dequantizer(name)]
+    chosen = choose_types(types or ["Q4_K"], writable)
+    if not names:
+        return [_written("small", SMALL, name, {} if types else SMALL_MIX) for name in chosen]
+    models = []
+    for model in load_models(names):
+        if model.dimensions:
+            models += [_written(model.name, synthetic.fitted(model.dimensions, n, MAX_BYTES), n, {}) for n in chosen]
+        elif "," in str(model.path):
+            raise InputError(f"llama-bench splits paths at commas; rename {model.path}")
+        else:
+            models.append(model)
+    return models
+
+
+def _written(name: str, dimensions: Dimensions, weight_type: str, mix: Mapping[str, str]) -> Model:
+    path = cache_folder("models") / f"synthetic-{name}-{dimensions.layers}L-{weight_type}{'-mix' * bool(mix)}.gguf"
+    with cache_lock(path.name):
+        if not path.exists():
+            partial = path.with_suffix(".partial")
+            synthetic.write_model(partial, dimensions, weight_type, mix=mix)
+            partial.rename(path)
+    return load_model(str(path))

@@ -1,0 +1,91 @@
+"""One run of llama-bench on a host."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, NamedTuple
+
+from kernels.whole_model.hosts import Host
+from search_spaces.errors import GatetuneError
+
+RUN_TIMEOUT_S = 900
+GENERATED_TOKENS = 32
+# A dropped connection or a killed process costs its sample, which is taken again.
+ATTEMPTS = 3
+_NO_GPU = re.compile(
+    r"platform IDs not available|find any OpenCL devices|drop unsupported device|failed to initialize CUDA|no usable GPU"
+)
+
+
+class RunError(Exception):
+    """llama-bench failed each time that it was tried."""
+
+
+class Run(NamedTuple):
+    record: dict[str, Any]
+    log: str
+
+    @property
+    def time_us(self) -> float:
+        """For one batch."""
+        samples_ns = self.record.get("samples_ns") or [self.record["avg_ns"]]
+        return float(median(samples_ns) / max(self.record["n_gen"], 1) / 1e3)
+
+    @property
+    def gpus(self) -> list[str]:
+        return [name.strip() for name in str(self.record.get("gpu_info", "")).split(",") if name.strip()]
+
+
+def batch_flags(batch: int) -> list[str]:
+    """With embeddings on, every token of the batch goes through lm_head, as in speculative decoding."""
+    if batch == 1:
+        return ["-p", "0", "-n", str(GENERATED_TOKENS), "-r", "3"]
+    return ["-p", str(batch), "-n", "0", "-embd", "1", "-r", "9"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runner:
+    host: Host
+    # Set in every run, and unset unless the run names them.
+    env: Mapping[str, str]
+    unset: frozenset[str]
+    expects_gpu: bool
+
+    def help(self, program: str) -> str:
+        outcome = self.host.run([program, "--help"], self.env, self.unset, RUN_TIMEOUT_S)
+        if "--model" not in outcome.stdout + outcome.stderr:
+            cause = "".join(outcome.stderr.strip().splitlines()[-1:]) or f"exit status {outcome.status}"
+            raise GatetuneError(f"llama-bench does not start on {self.host.address} ({cause}); give a build for that machine")
+        return outcome.stdout + outcome.stderr
+
+    def run(self, program: str, model: str, flags: Sequence[str], env: Mapping[str, str]) -> Run:
+        for _ in range(ATTEMPTS):
+            outcome = self.host.run([program, "-m", model, "-o", "json", *flags], {**self.env, **env}, self.unset, RUN_TIMEOUT_S)
+            records = _records(outcome.stdout) if outcome.status == 0 else []
+            if len(records) == 1:
+                return self._on_the_gpu(Run(records[0], outcome.stderr))
+        lines = outcome.stderr.strip().splitlines()
+        cause = next((line for line in lines if re.search("error|failed", line, re.IGNORECASE)), "".join(lines[-1:]))
+        ending = "lost its connection" if outcome.status is None else f"gave {len(records)} results and exit status {outcome.status}"
+        raise RunError(f"llama-bench {ending} on {self.host.address}{cause and ': '}{cause.strip()[-200:]}")
+
+    def _on_the_gpu(self, run: Run) -> Run:
+        if self.expects_gpu and not run.gpus:
+            sign = next((line.strip() for line in run.log.splitlines() if _NO_GPU.search(line)), "it found no GPU")
+            raise GatetuneError(
+                f"llama-bench fell back to the CPU on {self.host.address} ({sign}); "
+                "give a build with that GPU's backend, and check the driver"
+            )
+        return run
+
+
+def _records(output: str) -> list[dict[str, Any]]:
+    """Some backends print to stdout before the JSON does."""
+    start = re.search(r"^\[\s*\{", output, re.MULTILINE)
+    try:
+        records: list[dict[str, Any]] = json.JSONDecoder(strict=False).raw_decode(output, start.start())[0] if start else []
+    except ValueError:
+        return []
+    return records

@@ -1,0 +1,53 @@
+"""Restate a table of switches, whose values are arms' labels, in the gates that headers and patches know."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+from search_spaces.profiles import llama_opencl_space
+from search_spaces.space import Gate, Setting, When
+from search_spaces.switches import Switch
+from search_spaces.table import Rule, Table
+
+
+def in_public_gates(table: Table) -> Table:
+    switches = {switch.name: switch for switch in table.switches}
+    opencl = llama_opencl_space(table.device)
+    gates: dict[str, Gate] = {}
+    generic: list[Setting] = []
+    for switch in table.switches:
+        if switch.backend == "OpenCL" and switch.gate in opencl.by_name:
+            gates[switch.gate] = opencl.by_name[switch.gate]
+        else:
+            values = (*(gates[switch.gate].values if switch.gate in gates else ()), *(arm.value for arm in switch.arms))
+            gates[switch.gate] = Gate(name=switch.gate, about=switch.about, values=tuple(dict.fromkeys(values)))
+            generic.append(Setting(gate=switch.gate, value=switch.arms[0].value))
+    is_opencl = gates.keys() - {setting.gate for setting in generic}
+    return replace(
+        table,
+        rules=tuple(public for rule in table.rules for public in _restated(rule, switches[rule.gate])),
+        gates=tuple(gates.values()),
+        shipped=tuple(setting for setting in opencl.shipped if setting.gate in is_opencl),
+        generic=(*(setting for setting in opencl.generic if setting.gate in is_opencl), *generic),
+    )
+
+
+def _restated(rule: Rule, switch: Switch) -> Iterator[Rule]:
+    """One rule for each range of rows in which the arms have one value."""
+    new, old = switch.arm(rule.value), switch.arm(rule.shipped)
+    tried = None if rule.tried is None else switch.arm(rule.tried)
+    limits = sorted({limit for arm in (new, old, tried) if arm for limit, _ in arm.up_to})
+    spans: list[tuple[When, int]] = [({"rows": (low + 1 if low else None, high)}, high) for low, high in pairwise([0, *limits])]
+    for when, rows in spans or [({}, 1)]:
+        is_changed = rule.verdict == "changed" and new.at(rows) != old.at(rows)
+        yield replace(
+            rule,
+            gate=switch.gate,
+            type=switch.type,
+            when=when,
+            value=new.at(rows),
+            shipped=old.at(rows),
+            tried=tried.at(rows) if tried else None,
+            verdict="kept" if rule.verdict == "changed" and not is_changed else rule.verdict,
+            verified=is_changed,
+        )
