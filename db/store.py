@@ -31,6 +31,7 @@ class RunInfo(NamedTuple):
     id: int
     device: str
     driver: str
+    kernels: str
     is_finished: bool
 
 
@@ -72,8 +73,9 @@ class Store:
 
     def runs(self) -> list[RunInfo]:
         """Oldest first."""
+        driver, kernels = (RunRow.subject[key].as_string() for key in ("driver", "kernels"))
         finished = RunRow.decided.is_not(None) | sa.exists().where(VerificationRow.run_id == RunRow.id)
-        query = sa.select(RunRow.id, RunRow.device, RunRow.subject["driver"].as_string(), finished).order_by(RunRow.id)
+        query = sa.select(RunRow.id, RunRow.device, driver, kernels, finished).order_by(RunRow.id)
         with self.engine.connect() as connection:
             return [RunInfo(*row) for row in connection.execute(query)]
 

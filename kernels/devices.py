@@ -58,7 +58,9 @@ def find_device(asked: str | None) -> Device:
     elif re.fullmatch(r"(cuda|opencl)(:\d+)?", asked.lower()):
         matches = [device for device in found.devices if asked.lower() in (device.address, device.api)]
     else:
-        raise InputError(f"{asked!r} is no device; give cuda:N, opencl:N, adb:SERIAL, ssh:HOST or a profile ({', '.join(profiles())})")
+        raise InputError(
+            f"{asked!r} is no device; give cuda:N, opencl:N, adb:ID, ssh:HOST or a profile ({', '.join(profiles())})"
+        )
     if matches:
         return matches[0]
     present = ", ".join(f"{device.address} ({device.name})" for device in found.devices) or "no device"

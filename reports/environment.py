@@ -22,7 +22,9 @@ def powershell(table: Table, switches: Sequence[Switch]) -> str:
     return _script(table, switches, assign, "Remove-Item -ErrorAction SilentlyContinue Env:{}".format)
 
 
-def _script(table: Table, switches: Sequence[Switch], assign: Callable[[str, str], str], unset: Callable[[str], str]) -> str:
+def _script(
+    table: Table, switches: Sequence[Switch], assign: Callable[[str, str], str], unset: Callable[[str], str]
+) -> str:
     driver = f", driver {table.driver}" if table.driver else ""
     lines = [_comment(f"gatetune: {table.device}{driver}; {table.kernels} {table.revision}, {table.date}")]
     for switch in switches:
@@ -31,7 +33,9 @@ def _script(table: Table, switches: Sequence[Switch], assign: Callable[[str, str
     return "".join(f"{line}\n" for line in lines)
 
 
-def _lines(table: Table, switch: Switch, assign: Callable[[str, str], str], unset: Callable[[str], str]) -> Iterator[str]:
+def _lines(
+    table: Table, switch: Switch, assign: Callable[[str, str], str], unset: Callable[[str], str]
+) -> Iterator[str]:
     rules = [rule for rule in table.changed if (rule.gate, rule.type) == (switch.gate, switch.type)]
     for rule in rules:
         what = " ".join(filter(None, [rule.gate, rule.type, describe_when(rule.when)]))

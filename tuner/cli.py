@@ -86,12 +86,14 @@ def tune(
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Time every arm on every case.")] = False,
     all_variants: AllVariants = False,
     llama_bench: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="A llama-bench built for the device; tunes whole-model switches.")
+        Path | None,
+        typer.Option(metavar="PATH", help="A llama-bench built for the device; tunes whole-model switches."),
     ] = None,
     switches: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="More switches, in TOML.")] = None,
     thermal: Annotated[
         Literal["cold", "sustained"] | None, typer.Option(help="Wait between arms, or heat the device first.")
     ] = None,
+    flash_attention: Annotated[bool, typer.Option(help="Without it, llama-bench gets -fa 0.")] = True,
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Aim to end within this time.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="For the data, the shuffles and the sampler.")] = 0,
     fresh: Annotated[bool, typer.Option("--fresh", help="Start a new run, where the default resumes.")] = False,
@@ -116,6 +118,7 @@ def tune(
             llama_bench=llama_bench,
             switches=switches or (),
             thermal=thermal,
+            flash_attention=flash_attention,
             budget_s=budget,
             seed=seed,
             fresh=fresh,
@@ -191,7 +194,10 @@ def report(
 def export(
     devices: Annotated[list[str] | None, typer.Argument(help="Default: every device in the database.")] = None,
     format: Annotated[
-        str, typer.Option(metavar="F", help="header, patch, env, powershell, json, markdown, llama-bench, bundle or tuning-patch.")
+        str,
+        typer.Option(
+            metavar="F", help="header, patch, env, powershell, json, markdown, llama-bench, bundle or tuning-patch."
+        ),
     ] = "header",
     source: Source = None,
     force: Annotated[bool, typer.Option("--force", help="Patch a tree other than the one that was tuned.")] = False,

@@ -46,7 +46,7 @@ def export(
 
         return tuning_patch(open_tree(source, listener.say), listener)
     with Store(db, create=False) as store:
-        found = find_all(store, devices)
+        found = find_all(store, devices, for_source=format == "patch")
         for each in found:
             listener.say(f"{each.table.device}: {each.table.origin}, from {each.source}")
         if format == "patch":

@@ -26,7 +26,9 @@ _OR_FORCE = ", or pass --force and then verify"
 
 def patch(found: Sequence[Found], open_tree: Callable[[], Tree], force: bool, listener: Listener) -> bytes:
     cuda = [each for each in found if each.table.kernels == KERNELS and each.table.arch.startswith("sm_")]
-    adrenos = [e.table for e in found if e.table.kernels in (KERNELS, SWITCH_KERNELS) and adreno_generation(e.table.device)]
+    adrenos = [
+        e.table for e in found if e.table.kernels in (KERNELS, SWITCH_KERNELS) and adreno_generation(e.table.device)
+    ]
     others = [each.table for each in found if each not in cuda and each.table not in adrenos]
     if not cuda and not adrenos:
         remedy = "export it with --format env" if others[0].switches else "export it as a header"
@@ -48,12 +50,15 @@ def patch(found: Sequence[Found], open_tree: Callable[[], Tree], force: bool, li
 
 
 def tuning_patch(tree: Tree, listener: Listener) -> bytes:
-    """The patch that lets a variable set the OpenCL split-K factor. The tree's own build commands go to the listener."""
+    """The patch that lets a variable set the OpenCL split-K factor. The listener gets the tree's build commands."""
     diff = unified_diff(tree, adreno_patch.tuning_files(tree))
     if not diff:
         raise InputError("this llama.cpp has no split-K, or already has the patch; use --source to name another")
     for system, command in build_commands(tree).items():
-        for line in (f"The tree's own steps for {system}; apply the patch before cmake:", *(f"    {each}" for each in command.splitlines())):
+        for line in (
+            f"The tree's own steps for {system}; apply the patch before cmake:",
+            *(f"    {each}" for each in command.splitlines()),
+        ):
             listener.say(line)
     return diff.encode("utf-8", "surrogateescape")
 
@@ -73,7 +78,9 @@ def _opencl_files(tables: Sequence[Table], tree: Tree, force: bool, listener: Li
     if not tables:
         return {}
     if len({table.device for table in tables}) < len(tables):
-        raise InputError("a patch knows a device by name alone, and one has tables for two drivers; name it as DEVICE@RUN")
+        raise InputError(
+            "a patch knows a device by name alone, and one has tables for two drivers; name it as DEVICE@RUN"
+        )
     known = llama_opencl_space("").by_name
     for table in tables:
         # Of a binary, only the commit that it reports is known.

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from search_spaces.switches import KERNELS
 from search_spaces.table import Rule, Table
 from search_spaces.work import Value, show
 
@@ -28,10 +27,10 @@ def with_cold_winners(sustained: Table, cold: Table) -> Table:
 
 
 def confirmed_by(table: Table, whole_models: Table) -> Table:
-    """A table of kernel timings, in which llama-bench has verified each rule that it also chose, and withdrawn the rest."""
+    """A table of kernel timings, with each rule verified where llama-bench chose the same and withdrawn where not."""
 
     def judged(rule: Rule) -> Rule:
-        if rule.verdict != "changed" or whole_models.kernels != KERNELS or not _timed(whole_models, rule):
+        if rule.verdict != "changed" or not _timed(whole_models, rule):
             return rule
         if _value(whole_models, rule) == rule.value:
             return replace(rule, verified=True)

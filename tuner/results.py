@@ -31,9 +31,15 @@ class Found:
     run: int | None = None
 
 
-def find(store: Store, name: str | None, driver: str | None = None) -> Found:
-    """A device's latest finished run, or with `DEVICE@RUN` that one. With no name, the latest run of any device."""
+def find(store: Store, name: str | None, driver: str | None = None, *, for_source: bool = False) -> Found:
+    """A device's latest finished run, or with `DEVICE@RUN` that one. With no name, the latest run of any device.
+
+    With `for_source`, a card's runs of llama.cpp's own kernels go before later ones of other kernels.
+    """
     runs = [run for run in store.runs() if driver in (None, run.driver)]
+    if for_source:
+        timed_source = {run.device for run in runs if run.kernels == "llama.cpp" and not adreno_generation(run.device)}
+        runs = [run for run in runs if run.kernels == "llama.cpp" or run.device not in timed_source]
     device, _, number = name.rpartition("@") if name and name.rpartition("@")[2].isdecimal() else (name, "", "")
     matches = [run for run in runs if not device or is_called(run.device, device)]
     if device and not matches and device.lower() not in profiles():
@@ -61,11 +67,12 @@ def find(store: Store, name: str | None, driver: str | None = None) -> Found:
     raise InputError(f"{missing}; run `gatetune tune`{f', or name one of {known}' if known else ''}")
 
 
-def find_all(store: Store, names: Sequence[str]) -> list[Found]:
+def find_all(store: Store, names: Sequence[str], *, for_source: bool = False) -> list[Found]:
     """The named devices, or with no names every device in the database."""
     # An Adreno's kernels are compiled by its driver, so each driver has a table of its own.
     keys = dict.fromkeys((run.device, run.driver if adreno_generation(run.device) else None) for run in store.runs())
-    found = [find(store, name) for name in names] or [find(store, *key) for key in keys] or [find(store, None)]
+    asked: list[tuple[str, str | None]] = [(name, None) for name in names] or list(keys)
+    found = [find(store, *key, for_source=for_source) for key in asked] or [find(store, None)]
     return list({(each.table.device, each.run): each for each in found}.values())
 
 
@@ -74,9 +81,11 @@ def _beside_related(store: Store, found: Found, runs: Sequence[RunInfo]) -> Foun
     latest = found.table
     if latest.arch.startswith("sm_") and latest.kernels != SWITCH_KERNELS:
         return found
-    others = (_from_run(store, run) for run in runs if (run.device, run.driver) == (latest.device, latest.driver))
-    whole = [each for each in others if each.table.kernels == SWITCH_KERNELS]
-    by_heat = {each.table.conditions.get("thermal"): each for each in whole if each.table.digest == whole[-1].table.digest}
+    key = latest.device, latest.driver, SWITCH_KERNELS
+    whole = [_from_run(store, run) for run in runs if (run.device, run.driver, run.kernels) == key]
+    by_heat = {
+        each.table.conditions.get("thermal"): each for each in whole if each.table.digest == whole[-1].table.digest
+    }
     if latest.kernels == "llama.cpp" and whole:
         return replace(found, table=confirmed_by(latest, by_heat.get("sustained", whole[-1]).table))
     if latest.conditions.get("thermal") and {"cold", "sustained"} <= by_heat.keys():

@@ -54,7 +54,12 @@ def run_job(
 
     rng = random.Random(f"{options.seed} {writer.rounds}")
     searches = {
-        name: Search(job.space, Meter(bench, evidence[name], writer, rng, job.cool_downs_s, sleep), job.ragged.get(name, ()), options)
+        name: Search(
+            job.space,
+            Meter(bench, evidence[name], writer, rng, job.cool_downs_s, sleep),
+            job.ragged.get(name, ()),
+            options,
+        )
         for name in in_ggml_order(use.case.type for use in job.workload)
     }
     # A type takes about as long as its trials times its cases.

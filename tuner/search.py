@@ -85,7 +85,11 @@ class Search:
         while True:
             listed = chain(self._listed, self._winners_together(results))
             arm = next((arm for arm in listed if arm not in results), None)
-            more = (self._sampled or (bool(self._space.switches) and math.isfinite(deadline))) and asked < limit and len(results) < self.arms.count()
+            more = (
+                (self._sampled or (bool(self._space.switches) and math.isfinite(deadline)))
+                and asked < limit
+                and len(results) < self.arms.count()
+            )
             # The plain routes are timed whatever the budget, since every cutoff rests on them.
             if (arm is None and not more) or ((arm is None or arm.settings) and time.monotonic() > deadline):
                 return

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-
 from urllib.parse import quote
 
 from filelock import FileLock, Timeout
@@ -50,6 +49,7 @@ def tune(
     llama_bench: Path | None = None,
     switches: Sequence[Path] = (),
     thermal: Thermal | None = None,
+    flash_attention: bool = True,
     budget_s: float | None = None,
     seed: int = 0,
     fresh: bool = False,
@@ -67,8 +67,8 @@ def tune(
     if thermal not in (None, "cold", "sustained"):
         raise InputError(f"there is no thermal mode {thermal!r}; give cold or sustained")
     whole_models = kernels == SWITCH_KERNELS or (kernels is None and (bool(llama_bench) or needs_llama_bench(device)))
-    if not whole_models and (llama_bench or switches or thermal):
-        raise InputError("--llama-bench, --switches and --thermal are for whole models; pass --kernels llama-bench")
+    if not whole_models and (llama_bench or switches or thermal or not flash_attention):
+        raise InputError("some of these options are for whole models alone; add --llama-bench PATH and drop --kernels")
     effort = QUICK if quick else EXHAUSTIVE if exhaustive else SPARING if whole_models else DEFAULT
     options = SearchOptions(effort=effort, policy=Policy(), seed=seed)
 
@@ -80,7 +80,7 @@ def tune(
             stack.enter_context(sole_use(target.address))
             request = Request(
                 target=target, binary=llama_bench, switch_files=switches, gates=gates, types=types, models=models,
-                thermal=thermal,
+                thermal=thermal, flash_attention=flash_attention,
             )  # fmt: skip
             job = whole_model_job(request, listener.say)
         else:
@@ -139,7 +139,9 @@ def make_job(
         job = cuda_job.cuda_job(device, tree, built, chosen, loaded, all_variants, seed)
     else:
         if kernels != "builtin" and not Path(kernels).exists():
-            raise InputError(f"there are no kernels {str(kernels)!r}; give llama.cpp, llama-bench, builtin or a search space file")
+            raise InputError(
+                f"there are no kernels {str(kernels)!r}; give llama.cpp, llama-bench, builtin or a search space file"
+            )
         if source is not None or all_variants:
             raise InputError("--source and --all-variants are for llama.cpp's kernels; leave them out")
         file = SpaceFile.load(BUILTIN if kernels == "builtin" else Path(kernels))

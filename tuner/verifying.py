@@ -82,7 +82,7 @@ def verify(
         raise InputError(f"verify builds llama.cpp for CUDA, and {card.address} is not CUDA; pass --device cuda:N")
     loaded = load_models(models or DEFAULT_MODELS)
     with Store(db) as store:
-        found = find(store, card.name)
+        found = find(store, card.name, for_source=True)
         if found.table.kernels != cuda_job.KERNELS:
             raise InputError(f"{card.name}'s latest table is not for llama.cpp's kernels; run `gatetune tune` first")
         tree = open_tree(source, listener.say)

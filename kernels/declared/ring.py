@@ -37,8 +37,8 @@ class Ring:
         written = 1
         while written < self._count:
             more = min(written, self._count - written, seeds)
-            span = {"dst_offset": written * self._stride, "byte_count": more * self._stride}
-            cl.enqueue_copy(queue.queue, self._memory, self._memory, **span)
+            start, size = written * self._stride, more * self._stride
+            cl.enqueue_copy(queue.queue, self._memory, self._memory, dst_offset=start, byte_count=size)
             written += more
         queue.queue.finish()
 

@@ -38,7 +38,7 @@ def write_model(
     dequantize: Dequantize | None = None,
     mix: Mapping[str, str] | None = None,
 ) -> None:
-    """`mix` gives other types to some matrices, by names such as `attn_v`. `dequantize` is for a type that gguf lacks."""
+    """`mix` gives other types to matrices by name, such as `attn_v`. `dequantize` is for a type that gguf lacks."""
     needed, free = model_bytes(dimensions, weight_type) * 21 // 20, shutil.disk_usage(path.parent).free
     if needed > free:
         raise GatetuneError(

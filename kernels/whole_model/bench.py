@@ -57,7 +57,8 @@ class WholeModelBench:
         return read_sensors(self._setup.runner.host)
 
     def conditions(self) -> Conditions:
-        return {"thermal": self._setup.thermal} if self._setup.thermal else {}
+        conditions = {"thermal": self._setup.thermal, "flags": " ".join(self._setup.runner.flags)}
+        return {name: value for name, value in conditions.items() if value}
 
     def _time_us(self, arm: Arm, case: Case) -> float:
         setup, test = self._setup, self._setup.tests[case.op]

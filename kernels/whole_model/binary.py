@@ -9,7 +9,7 @@ from pathlib import Path
 from search_spaces.errors import InputError
 
 # The device must use its own copies of these.
-_SYSTEM = re.compile(r"lib(OpenCL|cuda|c|m|dl|rt|pthread|log|vulkan)\.so")
+_SYSTEM = re.compile(r"lib(OpenCL|cuda|c|m|dl|rt|pthread|log)\.so")
 _OURS = re.compile(r"(lib)?(ggml|llama)[\w-]*\.(so[.\d]*|dll|dylib)")
 _BACKENDS = {"OpenCL": b"GGML_OPENCL_PLATFORM", "CUDA": b"ggml_cuda_init"}
 
@@ -26,12 +26,18 @@ class Binary:
     def files(self) -> list[Path]:
         """The program, the backends that it may load, and the libraries beside it or in ../lib that they name."""
         folder = self.path.resolve().parent
-        near = {path.name: path for each in (folder.parent / "lib", folder) for path in each.glob("*.*") if path.is_file()}
+        near = {
+            path.name: path for each in (folder.parent / "lib", folder) for path in each.glob("*.*") if path.is_file()
+        }
         backends = (path for name, path in sorted(near.items()) if re.fullmatch(r"(lib)?ggml-[\w-]+\.(so|dll)", name))
         files = [self.path, *backends]
         for file in files:
             names = re.findall(rb"(?<=\0)([\w+.-]+\.(?:so[.\d]*|dll|dylib))(?=\0)", _linking_part(file))
-            files += [near[n] for n in dict.fromkeys(map(bytes.decode, names)) if n in near and near[n] not in files and not _SYSTEM.match(n)]
+            files += [
+                near[n]
+                for n in dict.fromkeys(map(bytes.decode, names))
+                if n in near and near[n] not in files and not _SYSTEM.match(n)
+            ]
         return files
 
     @cached_property

@@ -25,7 +25,8 @@ def fitted(switch: Switch, shipped: SwitchArm, machine: Machine, models: Sequenc
         if device in machine.device and machine.binary.holds(sign):
             return f"{kernels} take these cases first"
     if machine.gpus < switch.needs.devices:
-        return f"it needs {switch.needs.devices} GPU{'s' * (switch.needs.devices > 1)}, and llama-bench sees {machine.gpus}"
+        gpus = f"{switch.needs.devices} GPU{'s' * (switch.needs.devices > 1)}"
+        return f"it needs {gpus}, and llama-bench sees {machine.gpus}"
     arms = [_respelled(arm, switch, machine) for arm in switch.arms if arm != shipped]
     known = [arm for arm in arms if not _unknown(arm, machine)]
     if not known:

@@ -46,10 +46,14 @@ def _finish(
     command: Sequence[str], timeout_s: float, env: Mapping[str, str] | None = None, stdin: IO[bytes] | None = None
 ) -> Outcome:
     try:
-        done = subprocess.run(command, env=env, stdin=stdin or subprocess.DEVNULL, capture_output=True, timeout=timeout_s)
+        done = subprocess.run(
+            command, env=env, stdin=stdin or subprocess.DEVNULL, capture_output=True, timeout=timeout_s
+        )
     except subprocess.TimeoutExpired:
         return Outcome(None, "", f"no answer in {timeout_s:g} s")
-    return Outcome(done.returncode, *(raw.decode(errors="replace").replace("\r\n", "\n") for raw in (done.stdout, done.stderr)))
+    return Outcome(
+        done.returncode, *(raw.decode(errors="replace").replace("\r\n", "\n") for raw in (done.stdout, done.stderr))
+    )
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,9 @@ class Local:
         try:
             return _finish(command, timeout_s, {**inherited, **env})
         except OSError as error:
-            raise InputError(f"cannot run {command[0]} here: {error.strerror}; give a llama-bench for this machine") from None
+            raise InputError(
+                f"cannot run {command[0]} here: {error.strerror}; give a llama-bench for this machine"
+            ) from None
 
     def script(self, text: str) -> str:
         return _finish(["sh", "-c", text], _SHORT_S).stdout if shutil.which("sh") else ""
@@ -100,7 +106,11 @@ class _Remote(ABC):
         script = f"({text}); status=$?; echo; echo {_END} $status"
         outcome = _finish(self._shell(shlex.join(["sh", "-c", script])), timeout_s)
         ended = re.search(rf"\n{_END} (\d+)\s*$", outcome.stdout)
-        return Outcome(int(ended[1]), outcome.stdout[: ended.start()], outcome.stderr) if ended else outcome._replace(status=None)
+        return (
+            Outcome(int(ended[1]), outcome.stdout[: ended.start()], outcome.stderr)
+            if ended
+            else outcome._replace(status=None)
+        )
 
     def _must(self, outcome: Outcome, doing: str) -> str:
         if outcome.status != 0:

@@ -39,15 +39,23 @@ class Request:
     types: Sequence[str] = ()
     models: Sequence[str] = ()
     thermal: Thermal | None = None
+    flash_attention: bool = True
 
 
 def known_switches(files: Sequence[Path] = ()) -> list[Switch]:
     """The packaged switches and the user's. One of the user's replaces a packaged one of the same name."""
     switches: dict[str, Switch] = {switch.name: switch for switch in packaged(SwitchFile, "switches.toml").switches}
     for path in files:
-        for index, switch in enumerate(from_data(SwitchFile, read_toml(path), str(path), "see docs/adreno.md").switches):
-            if len({arm.label for arm in switch.arms}) < len(switch.arms) or len({type(a.value) for a in switch.arms}) > 1:
-                raise InputError(f"{path}: switches.{index}.arms: the values must differ and be of one type; correct them")
+        for index, switch in enumerate(
+            from_data(SwitchFile, read_toml(path), str(path), "see docs/adreno.md").switches
+        ):
+            if (
+                len({arm.label for arm in switch.arms}) < len(switch.arms)
+                or len({type(a.value) for a in switch.arms}) > 1
+            ):
+                raise InputError(
+                    f"{path}: switches.{index}.arms: the values must differ and be of one type; correct them"
+                )
             arms = tuple(replace(arm, binary=arm.binary and str(path.parent / arm.binary)) for arm in switch.arms)
             switches[switch.name] = replace(switch, arms=arms)
     return list(switches.values())
@@ -56,13 +64,18 @@ def known_switches(files: Sequence[Path] = ()) -> list[Switch]:
 def whole_model_job(request: Request, say: Callable[[str], None]) -> Job:
     everything = known_switches(request.switch_files)
     for gate in set(request.gates) - {name for switch in everything for name in (switch.gate, switch.name)}:
-        raise InputError(f"there is no switch {gate!r}; choose from {', '.join(dict.fromkeys(s.gate for s in everything))}")
+        raise InputError(
+            f"there is no switch {gate!r}; choose from {', '.join(dict.fromkeys(s.gate for s in everything))}"
+        )
     binary, host = Binary(request.binary), request.target.host
     models = model_files(request.models, request.types)
-    variables = {name for switch in everything for arm in switch.arms for name in (*arm.env, *switch.older_names.values())}
+    variables = {
+        name for switch in everything for arm in switch.arms for name in (*arm.env, *switch.older_names.values())
+    }
     runner = Runner(
         host=host,
-        env=request.target.env,
+        env={**request.target.env, "GGML_NO_BACKTRACE": "1"},
+        flags=() if request.flash_attention else ("-fa", "0"),
         unset=frozenset({*(name for name in variables if name.startswith("GGML_")), *_ALWAYS_UNSET}),
         expects_gpu=request.target.expects_gpu or bool(binary.backends),
     )
@@ -81,7 +94,8 @@ def whole_model_job(request: Request, say: Callable[[str], None]) -> Job:
     say(f"Tuning {subject.device} ({host.address}) with whole models under llama-bench {subject.revision}")
 
     asked = [s for s in everything if not request.gates or {s.gate, s.name} & set(request.gates)]
-    switches, skipped = [], {}
+    switches: list[Switch] = []
+    skipped: dict[str, str] = {}
     for switch in asked:
         if switch.backend in (None, *binary.backends):
             found = fitted(switch, _shipped_arm(switch, subject.device), machine, models)
@@ -106,7 +120,7 @@ def whole_model_job(request: Request, say: Callable[[str], None]) -> Job:
     job = Job(
         subject=subject,
         space=switch_space(switches, reached, skipped),
-        models=(*paths, *(Binary(Path(path)).digest for path in builds), request.thermal or ""),
+        models=(*paths, *(Binary(Path(path)).digest for path in builds), request.thermal or "", *runner.flags),
         workload=uses,
         open_bench=setup,
         timeout_s=40 * RUN_TIMEOUT_S,
@@ -130,7 +144,9 @@ def switch_space(switches: Sequence[Switch], reached: Mapping[str, Sequence[str]
         generic=tuple(Setting(gate=switch.name, value=switch.arms[0].label) for switch in switches),
         # A build's path is this machine's own business, and stays out of results.
         switches=tuple(
-            replace(switch, arms=tuple(replace(arm, binary=arm.binary and Path(arm.binary).name) for arm in switch.arms))
+            replace(
+                switch, arms=tuple(replace(arm, binary=arm.binary and Path(arm.binary).name) for arm in switch.arms)
+            )
             for switch in switches
         ),
         skipped=skipped,
@@ -151,7 +167,8 @@ def _subject(first: Run, binary: Binary, known_driver: str) -> Subject:
     capability = re.search(r"compute capability (\d+)\.(\d)", first.log)
     return Subject(
         device=device,
-        arch=adreno_generation(device) or (f"sm_{capability[1]}{capability[2]}" if capability else "gpu" if first.gpus else "cpu"),
+        arch=adreno_generation(device)
+        or (f"sm_{capability[1]}{capability[2]}" if capability else "gpu" if first.gpus else "cpu"),
         driver=driver[1].strip() if driver else known_driver,
         kernels=KERNELS,
         revision=str(first.record.get("build_commit", "")),

@@ -15,7 +15,7 @@ GENERATED_TOKENS = 32
 # A dropped connection or a killed process costs its sample, which is taken again.
 ATTEMPTS = 3
 _NO_GPU = re.compile(
-    r"platform IDs not available|find any OpenCL devices|drop unsupported device|failed to initialize CUDA|no usable GPU"
+    r"platform IDs not available|any OpenCL devices|drop unsupported device|failed to initialize CUDA|no usable GPU"
 )
 
 
@@ -51,24 +51,38 @@ class Runner:
     # Set in every run, and unset unless the run names them.
     env: Mapping[str, str]
     unset: frozenset[str]
+    flags: tuple[str, ...]
     expects_gpu: bool
 
     def help(self, program: str) -> str:
         outcome = self.host.run([program, "--help"], self.env, self.unset, RUN_TIMEOUT_S)
         if "--model" not in outcome.stdout + outcome.stderr:
             cause = "".join(outcome.stderr.strip().splitlines()[-1:]) or f"exit status {outcome.status}"
-            raise GatetuneError(f"llama-bench does not start on {self.host.address} ({cause}); give a build for that machine")
+            raise GatetuneError(
+                f"llama-bench does not start on {self.host.address} ({cause}); give a build for that machine"
+            )
         return outcome.stdout + outcome.stderr
 
     def run(self, program: str, model: str, flags: Sequence[str], env: Mapping[str, str]) -> Run:
         for _ in range(ATTEMPTS):
-            outcome = self.host.run([program, "-m", model, "-o", "json", *flags], {**self.env, **env}, self.unset, RUN_TIMEOUT_S)
+            outcome = self.host.run(
+                [program, "-m", model, "-o", "json", *self.flags, *flags],
+                {**self.env, **env},
+                self.unset,
+                RUN_TIMEOUT_S,
+            )
             records = _records(outcome.stdout) if outcome.status == 0 else []
             if len(records) == 1:
                 return self._on_the_gpu(Run(records[0], outcome.stderr))
         lines = outcome.stderr.strip().splitlines()
-        cause = next((line for line in lines if re.search("error|failed", line, re.IGNORECASE)), "".join(lines[-1:]))
-        ending = "lost its connection" if outcome.status is None else f"gave {len(records)} results and exit status {outcome.status}"
+        cause = next(
+            (line for line in lines if re.search("error|failed|assert", line, re.IGNORECASE)), "".join(lines[-1:])
+        )
+        ending = (
+            "lost its connection"
+            if outcome.status is None
+            else f"gave {len(records)} results and exit status {outcome.status}"
+        )
         raise RunError(f"llama-bench {ending} on {self.host.address}{cause and ': '}{cause.strip()[-200:]}")
 
     def _on_the_gpu(self, run: Run) -> Run:
@@ -85,7 +99,9 @@ def _records(output: str) -> list[dict[str, Any]]:
     """Some backends print to stdout before the JSON does."""
     start = re.search(r"^\[\s*\{", output, re.MULTILINE)
     try:
-        records: list[dict[str, Any]] = json.JSONDecoder(strict=False).raw_decode(output, start.start())[0] if start else []
+        records: list[dict[str, Any]] = (
+            json.JSONDecoder(strict=False).raw_decode(output, start.start())[0] if start else []
+        )
     except ValueError:
         return []
     return records

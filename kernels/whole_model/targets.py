@@ -37,18 +37,24 @@ def find_target(asked: str | None, has_binary: bool) -> Target:
         return Target(host, host.address, expects_gpu=kind == "adb", env={})
     if not needs_llama_bench(asked):
         device = find_device(asked)
-        return Target(Local(), device.address, device.is_gpu, selecting(device), device.driver if device.api == "cuda" else "")
+        return Target(
+            Local(), device.address, device.is_gpu, selecting(device), device.driver if device.api == "cuda" else ""
+        )
 
     profile, attached = profiles()[kind.lower()], phones()
     serials = [serial for serial, gpu in attached.items() if profile.matches(gpu)]
     if len(serials) > 1:
-        raise InputError(f"several phones have that GPU; choose one with {' or '.join(f'--device adb:{s}' for s in serials)}")
+        raise InputError(
+            f"several phones have that GPU; choose one with {' or '.join(f'--device adb:{s}' for s in serials)}"
+        )
     if serials:
         return Target(Adb(serials[0]), f"adb:{serials[0]}", True, {}, profile=profile)
     if has_binary and not attached:
         # With no PyOpenCL, as on Windows on Arm, only llama-bench itself can say what this machine has.
         return Target(Local(), "local", True, {}, profile=profile)
-    present = [f"{d.address} ({d.name})" for d in survey().devices] + [f"adb:{s} ({gpu})" for s, gpu in attached.items()]
+    present = [f"{d.address} ({d.name})" for d in survey().devices] + [
+        f"adb:{s} ({gpu})" for s, gpu in attached.items()
+    ]
     raise InputError(
         f"{asked} was not found: this machine has {', '.join(present) or 'no device'}; "
         "attach the phone with USB debugging on, and pass --llama-bench PATH"

@@ -13,7 +13,8 @@ _SENSORS = """\
 show() { [ -r "$2" ] && echo "$1 $(cat "$2" 2>/dev/null)"; }
 show temperature_c /sys/class/kgsl/kgsl-3d0/temp
 show gpu_cap_mhz /sys/class/kgsl/kgsl-3d0/devfreq/max_freq
-for z in $(grep -l '^gpu' /sys/class/thermal/thermal_zone*/type 2>/dev/null); do show temperature_c "${z%type}temp"; done
+zones=$(grep -l '^gpu' /sys/class/thermal/thermal_zone*/type 2>/dev/null)
+for zone in $zones; do show temperature_c "${zone%type}temp"; done
 for p in /sys/devices/system/cpu/cpufreq/policy*; do show cpu_cap_mhz "$p/scaling_max_freq"; done"""
 _DIVISORS = {"temperature_c": 1e3, "gpu_cap_mhz": 1e6, "cpu_cap_mhz": 1e3}
 

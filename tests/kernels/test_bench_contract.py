@@ -5,47 +5,62 @@ import math
 import pytest
 
 from kernels.devices import survey
+from kernels.whole_model.job import Request, whole_model_job
+from kernels.whole_model.targets import find_target
 from kernels.worker import Worker
 from search_spaces.work import SHIPPED, SHIPPED_AGAIN, Arm, cases_of
+from tests.stand_ins.remote import llama_bench
 from tuner.arms import Arms
 from tuner.progress import Listener
 from tuner.tuning import make_job
 
+BENCHES = ["builtin", "llama-bench", pytest.param("llama.cpp", marks=pytest.mark.slow)]
 
-@pytest.fixture(
-    scope="module", params=[("opencl", "builtin"), pytest.param(("cuda", "llama.cpp"), marks=pytest.mark.slow)], ids=str
-)
-def opened(request):
-    api, kernels = request.param
+
+def job_of(kernels, folder):
+    if kernels == "llama-bench":
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GATETUNE_CACHE", str(folder))
+            program = llama_bench(folder, ["Q4K_GEMV_WIDE", "FUSE_RMS_ADD"])
+            return whole_model_job(Request(target=find_target("local", True), binary=program), print)
+    api, models = ("opencl", []) if kernels == "builtin" else ("cuda", ["Llama-3.2-1B"])
     device = next((device for device in survey().devices if device.api == api), None) or pytest.skip(f"no {api} device")
-    job = make_job(device, kernels, None, (), ["Q4_K"], ["Llama-3.2-1B"] * (api == "cuda"), False, 0, Listener())
+    return make_job(device, kernels, None, (), ["Q4_K"], models, False, 0, Listener())
+
+
+@pytest.fixture(scope="module", params=BENCHES)
+def opened(request, tmp_path_factory):
+    job = job_of(request.param, tmp_path_factory.mktemp("bench"))
     with Worker(job.open_bench, job.timeout_s) as bench:
         yield job, bench
 
 
-def test_every_arm_is_right_on_ragged_shapes(opened):
+def test_every_arm_passes_its_checks_on_ragged_shapes_where_there_are_any(opened):
     job, bench = opened
-    arms = Arms(job.space, cases_of(job.workload))
+    arms, cases = Arms(job.space, cases_of(job.workload)), job.ragged.get("Q4_K") or cases_of(job.workload)
     for arm in arms.every():
-        checks = [bench.check(seen, case) for case in job.ragged["Q4_K"] if (seen := arms.on(arm, case))]
+        checks = [bench.check(seen, case) for case in cases if (seen := arms.on(arm, case))]
         assert {check.status for check in checks} - {"ineligible"} == {"ok"}, arm
 
 
-def test_shipped_launches_what_its_own_route_does_and_other_routes_differ(opened):
+def test_shipped_launches_what_its_own_route_does_and_other_arms_differ(opened):
     job, bench = opened
-    case = job.workload[0].case._replace(op="matmul")
-    shipped = bench.check(SHIPPED, case)
-    paths = {route.name: bench.check(Arm(route.name), case).path for route in job.space.routes_for(case.op)}
-    assert paths[shipped.route] == shipped.path
-    assert len(set(paths.values())) == len(paths)
+    case = next(case for case in cases_of(job.workload) if case.op not in ("glu", "lm_head"))
+    arms, shipped = Arms(job.space, [case]), bench.check(SHIPPED, case)
+    checks = {arm: bench.check(arm, case) for arm in arms.every()}
+    paths = [check.path for check in checks.values() if check.status == "ok"]
+    assert checks[Arm(shipped.route)].path == shipped.path
+    assert len(set(paths)) == len(paths) > 2
 
 
-def test_each_arm_gets_one_timing_with_device_time_beside_it(opened):
+def test_each_arm_gets_one_timing_and_device_time_is_never_the_longer(opened):
     job, bench = opened
-    timings = bench.time(job.workload[0].case, [SHIPPED, Arm(job.space.routes[1].name), SHIPPED_AGAIN])
+    case = job.workload[0].case
+    timings = bench.time(case, [SHIPPED, Arm(job.space.routes_for(case.op)[-1].name), SHIPPED_AGAIN])
     assert len(timings) == 3
-    assert all(0 < timing.device_us <= timing.time_us < math.inf for timing in timings)
+    assert all(0 < (timing.device_us or timing.time_us) <= timing.time_us < math.inf for timing in timings)
 
 
-def test_the_conditions_hold_the_bandwidth_ceiling(opened):
-    assert opened[1].conditions()["bandwidth_gb_s"] > 0
+def test_a_bench_of_kernels_measures_the_bandwidth_ceiling(opened):
+    job, bench = opened
+    assert (bench.conditions().get("bandwidth_gb_s", 0) > 0) == (job.subject.kernels != "llama-bench")

@@ -29,7 +29,7 @@ def every_gate(arch="sm_90", device="NVIDIA H100", **fields):
         changed("mmvq_rows_per_block", "Q4_K", 4, 2, batch=(1, 2), rows=(4096, None)),
         changed("mmvq_rows_per_block", "Q4_0", 4, 2, batch=(5, 8)),
         changed("moe_mmvq_max_batch", "Q4_K", 5, 8),
-        changed("fuse_mm_glu", "Q4_K", False, True, batch=(2, 4)),
+        changed("fuse_mm_glu", "Q4_K", False, True, batch=(1, 4)),
         changed("fuse_topk_moe", "F32", False, True, batch=(3, 3), experts=(128, 128)),
     ]
     return cuda_table(rules, device, arch, **fields)

@@ -37,7 +37,9 @@ def _restated(rule: Rule, switch: Switch) -> Iterator[Rule]:
     new, old = switch.arm(rule.value), switch.arm(rule.shipped)
     tried = None if rule.tried is None else switch.arm(rule.tried)
     limits = sorted({limit for arm in (new, old, tried) if arm for limit, _ in arm.up_to})
-    spans: list[tuple[When, int]] = [({"rows": (low + 1 if low else None, high)}, high) for low, high in pairwise([0, *limits])]
+    spans: list[tuple[When, int]] = [
+        ({"rows": (low + 1 if low else None, high)}, high) for low, high in pairwise([0, *limits])
+    ]
     for when, rows in spans or [({}, 1)]:
         is_changed = rule.verdict == "changed" and new.at(rows) != old.at(rows)
         yield replace(
