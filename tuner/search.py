@@ -158,7 +158,8 @@ class Search:
                     for column in paths.nonzero()[0].tolist():
                         each = standings.forecast.cases[column]
                         seen = self.arms.on(arm, each.case)
-                        if seen and len(each.rounds(each.checks[seen].path, ["finals"])) < rounds:
+                        is_sound = seen not in self._evidence.failed
+                        if seen and is_sound and len(each.rounds(each.checks[seen].path, ["finals"])) < rounds:
                             wanted.setdefault((column, paths[column]), seen)
                 for (column, _), arm in wanted.items():
                     lineup.setdefault(standings.forecast.cases[column].case, []).append(arm)

@@ -102,8 +102,10 @@ def _unpack(archive: Path, root: Path) -> None:
                 target = path.removeprefix("vendor/llama.cpp/")
             else:
                 continue
-            if member.isfile() and target != ".git" and not target.startswith("models/"):
-                tar.extract(member.replace(name=target), root, filter="data")
+            is_wanted = target != ".git" and not target.startswith(("models/", "/")) and ".." not in target.split("/")
+            if is_wanted and member.isfile() and (content := tar.extractfile(member)):
+                (root / target).parent.mkdir(parents=True, exist_ok=True)
+                (root / target).write_bytes(content.read())
     revision = root / _REVISION_FILE
     if revision.exists():
         revision.write_text(revision.read_text()[:9])

@@ -1,10 +1,16 @@
 import json
+import os
+import signal
+import sqlite3
 import subprocess
 import sys
+import time
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import pytest
 
+import tuner
 from db.store import Store
 from tests.stand_ins.own_space import write_space
 from tests.stand_ins.scripted import cuda_like_run
@@ -112,3 +118,36 @@ def test_doctor_reports_a_package_name_clash(gatetune, monkeypatch):
 def test_the_command_line_starts_without_the_heavy_libraries():
     code = "import sys, tuner.cli; print(sorted({'numpy', 'pandas', 'optuna', 'sqlalchemy'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_script_with_no_main_guard_can_tune(tmp_path):
+    call = f"tuner.tune('opencl:0', kernels={str(write_space(tmp_path, (0, 7)))!r}, quick=True)"
+    (tmp_path / "script.py").write_text(f"import tuner\nprint({call}.kernels)\n")
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True) == "own\n"
+
+
+def test_ctrl_c_exits_with_130_and_keeps_what_was_measured(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "tuner",
+        "tune",
+        "--device",
+        "opencl:0",
+        "--kernels",
+        write_space(tmp_path, (0, 5)),
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        deadline = time.monotonic() + 60
+        while time.monotonic() < deadline and not rounds_stored(tmp_path / "default.db"):
+            time.sleep(0.2)
+        time.sleep(1)  # By now the next trial's kernel hangs.
+        os.killpg(process.pid, signal.SIGINT)
+        errors = process.communicate(timeout=30)[1]
+    assert (process.returncode, "Traceback" in errors) == (130, False)
+    assert len(tuner.samples()) == 2
+
+
+def rounds_stored(path):
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as connection:
+        return connection.execute("SELECT count(*) FROM gatetune_rounds").fetchone()[0]
