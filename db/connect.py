@@ -16,12 +16,14 @@ from search_spaces.errors import GatetuneError, InputError
 VERSION_TABLE = "gatetune_version"
 MIGRATIONS = Path(__file__).parent / "migrations"
 LOCK_WAIT_S = 30
+_MIGRATION_LOCK = 0x67617465
 
 _REMEDIES = {
     "not a database": "give a gatetune database, or a new path, with --db",
     "malformed": "restore it from a copy, or give a new path with --db",
     "locked": "close the program that holds it and try again",
     "readonly": "make it and its folder writable, or give another path with --db",
+    "authentication failed": "check the user and password, which PGPASSWORD or ~/.pgpass may hold",
     "disk is full": "free some space and run the same command again",
 }
 
@@ -32,9 +34,21 @@ def database_url(where: str | Path | None) -> sa.URL:
     if "://" not in text:
         return sa.URL.create("sqlite", database=str(Path(text).expanduser().absolute()))
     try:
-        return sa.make_url(text)
+        url = sa.make_url(text)
     except (ArgumentError, ValueError):
-        raise InputError("--db is not a valid URL; give a file's path or a URL like sqlite:///runs.db") from None
+        raise InputError("--db is not a valid URL; give a file's path or postgresql://USER@HOST/NAME") from None
+    if "@" in (url.host or ""):
+        raise InputError("--db has more than one @; write an @ in the password as %40")
+    if url.drivername in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() not in ("sqlite", "postgresql"):
+        raise InputError(f"gatetune cannot use a {url.drivername} database; give a file's path or a postgresql:// URL")
+    return url
+
+
+def describe(url: sa.URL) -> str:
+    """The database's name for messages. It leaves out the password, and the options, which may hold one too."""
+    return str(sqlite_file(url) or sa.URL.create(url.get_backend_name(), None, None, url.host, url.port, url.database))
 
 
 def sqlite_file(url: sa.URL) -> Path | None:
@@ -43,15 +57,18 @@ def sqlite_file(url: sa.URL) -> Path | None:
 
 def describe_failure(url: sa.URL, error: DBAPIError) -> GatetuneError:
     cause = " ".join(str(error.orig).split())
+    for password in (url.password, url.query.get("password")):
+        cause = cause.replace(str(password), "***") if password else cause
     remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in cause), "check --db")
-    return GatetuneError(f"cannot use the database {sqlite_file(url) or url}: {cause}; {remedy}")
+    return GatetuneError(f"cannot use the database {describe(url)}: {cause}; {remedy}")
 
 
 def make_engine(url: sa.URL) -> sa.Engine:
     try:
         engine = sa.create_engine(url)
     except (ArgumentError, ImportError) as error:
-        raise InputError(f"cannot use a {url.drivername} database ({error}); give a file's path with --db") from None
+        remedy = 'run `pip install ".[postgres]"` in the gatetune checkout'
+        raise InputError(f"cannot use a {url.drivername} database ({error}); {remedy}") from None
     prepare_sqlite(engine)
     return engine
 
@@ -77,9 +94,12 @@ def migrate(engine: sa.Engine) -> None:
         if version == known[-1]:
             return
         if version and version not in known:
-            raise InputError(f"{file or engine.url} was written by a newer gatetune; upgrade gatetune to open it")
+            raise InputError(f"{describe(engine.url)} was written by a newer gatetune; upgrade gatetune to open it")
         if file and tables and version is None and "studies" not in tables:
             raise InputError(f"{file} is another program's database; give a new path with --db")
+        if connection.dialect.name == "postgresql":
+            # Until the commit. Alembic then finds the work done if another machine was first.
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         if file:
             if version:
                 _back_up(file, version)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from db.connect import database_url, describe_failure, make_engine, migrate, prepare_sqlite, sqlite_file
+from db.locks import held
 from db.schema import CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow, VerificationRow
 from db.writing import RunRows, RunWriter, insert_run, read_arms, read_cases
 from search_spaces.formats import from_data, to_data
@@ -67,9 +69,13 @@ class Store:
     def optuna_storage(self) -> optuna.storages.RDBStorage:
         import optuna
 
-        storage = optuna.storages.RDBStorage(self.url.render_as_string(hide_password=False))
+        with self.lock("Optuna's tables"):
+            storage = optuna.storages.RDBStorage(self.url.render_as_string(hide_password=False))
         prepare_sqlite(storage.engine)
         return storage
+
+    def lock(self, name: str, *, wait: bool = True) -> AbstractContextManager[bool]:
+        return held(self.engine, name, wait=wait)
 
     def runs(self) -> list[RunInfo]:
         """Oldest first."""
@@ -106,19 +112,26 @@ class Store:
             decided = connection.scalar(sa.select(RunRow.decided).where(RunRow.id == run))
         return None if decided is None else from_data(Table, decided, f"run {run}", "tune the device again")
 
-    def recording(self, run: int) -> Recording:
+    def recording(self, run: int, weight_type: str | None = None) -> Recording:
+        """The whole run, or its part for one type."""
         import pandas as pd
 
         with self.engine.connect() as connection:
+            # One view of the run, whatever other workers add meanwhile.
+            if connection.dialect.name == "postgresql":
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            else:
+                connection.exec_driver_sql("BEGIN")
             row = connection.execute(sa.select(RunRow).where(RunRow.id == run)).one()
             cases, arms = read_cases(connection, run), read_arms(connection, run)
-            in_run = CaseRow.run_id == run
+            in_run = (CaseRow.run_id == run) & (sa.true() if weight_type is None else CaseRow.type == weight_type)
             uses = connection.execute(sa.select(UseRow).join(CaseRow).where(in_run)).all()
             query = sa.select(CheckRow.case_id, CheckRow.arm_id, *_CHECK_COLUMNS).join(CaseRow).where(in_run)
             checks = connection.execute(query.order_by(CheckRow.id)).all()
             rounds = connection.execute(sa.select(RoundRow).where(RoundRow.run_id == run).order_by(RoundRow.id)).all()
             columns = SampleRow.round_id, SampleRow.case_id, SampleRow.arm_id, SampleRow.time_us, SampleRow.device_us
-            timed = sa.select(*columns).join(RoundRow).where(RoundRow.run_id == run)
+            timed = sa.select(*columns).join(RoundRow).join(CaseRow, CaseRow.id == SampleRow.case_id)
+            timed = timed.where(RoundRow.run_id == run, in_run)
             rows = connection.execute(timed.order_by(SampleRow.round_id, SampleRow.position)).all()
             verified = sa.select(VerificationRow.record).where(VerificationRow.run_id == run)
             records = connection.scalars(verified.order_by(VerificationRow.id)).all()

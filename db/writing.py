@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
 from db.schema import ArmRow, CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow
 from search_spaces.formats import to_data
@@ -22,7 +23,19 @@ class RunWriter:
         self._checks: dict[tuple[Case, Arm], Check] = {}
         with engine.connect() as connection:
             self._rows = RunRows(connection, run)
-            self.rounds = connection.scalar(sa.select(sa.func.count()).where(RoundRow.run_id == run)) or 0
+        self._counts = (
+            sa.select(sa.func.count()).where(RoundRow.run_id == run),
+            sa.select(sa.func.count()).select_from(CheckRow).join(CaseRow).where(CaseRow.run_id == run),
+        )
+        self.rounds, self._known_checks = self._stored_counts()
+
+    def _stored_counts(self) -> list[int]:
+        with self._engine.connect() as connection:
+            return [connection.scalar(query) or 0 for query in self._counts]
+
+    def written_by_others(self) -> int:
+        """How many rounds and checks other processes have added since this writer was made."""
+        return sum(self._stored_counts()) - self.rounds - self._known_checks
 
     def add_workload(self, workload: Workload) -> None:
         with self._engine.begin() as connection:
@@ -35,6 +48,7 @@ class RunWriter:
         if self._checks:
             with self._engine.begin() as connection:
                 self._rows.add_checks(connection, self._checks)
+            self._known_checks += len(self._checks)
             self._checks = {}
 
     def add_round(
@@ -63,9 +77,9 @@ class RunRows:
 
     def know(self, connection: sa.Connection, cases: Iterable[Case], arms: Iterable[Arm]) -> None:
         for case in (case for case in cases if case not in self._cases):
-            self._cases[case] = _insert(connection, CaseRow, run_id=self._run, **case._asdict())
+            self._cases[case] = _id_of(connection, CaseRow, run_id=self._run, **case._asdict())
         for arm in (arm for arm in arms if arm not in self._arms):
-            self._arms[arm] = _insert(connection, ArmRow, run_id=self._run, text=arm.text)
+            self._arms[arm] = _id_of(connection, ArmRow, run_id=self._run, text=arm.text)
 
     def add_workload(self, connection: sa.Connection, workload: Workload) -> None:
         query = sa.select(UseRow.case_id, UseRow.model).join(CaseRow).where(CaseRow.run_id == self._run)
@@ -79,7 +93,8 @@ class RunRows:
         _insert_many(connection, UseRow, rows)
 
     def add_checks(self, connection: sa.Connection, checks: Mapping[tuple[Case, Arm], Check]) -> None:
-        self.know(connection, (case for case, _ in checks), (arm for _, arm in checks))
+        # In one order, or two workers could each wait for a row that the other is adding.
+        self.know(connection, sorted({case for case, _ in checks}), sorted({arm for _, arm in checks}, key=str))
         rows = [
             {"case_id": self._cases[case], "arm_id": self._arms[arm], **check._asdict()}
             for (case, arm), check in checks.items()
@@ -87,7 +102,7 @@ class RunRows:
         _insert_many(connection, CheckRow, rows)
 
     def add_round(self, connection: sa.Connection, new: Round, samples: list[tuple[Case, Arm, Timing]]) -> None:
-        self.know(connection, (), (arm for _, arm, _ in samples))
+        self.know(connection, (), sorted({arm for _, arm, _ in samples}, key=str))
         fields = {"stage": new.stage, "trial": new.trial, "set_aside": new.set_aside, "telemetry": new.telemetry}
         ids = {"round_id": _insert(connection, RoundRow, run_id=self._run, **fields)}
         rows = [
@@ -99,6 +114,13 @@ class RunRows:
 
 def _insert(connection: sa.Connection, table: Any, **values: object) -> int:
     return int(connection.execute(sa.insert(table).returning(table.id), values).scalar_one())
+
+
+def _id_of(connection: sa.Connection, table: Any, **values: object) -> int:
+    """The row with these values, which another worker may be adding at this moment."""
+    insert = postgresql.insert if connection.dialect.name == "postgresql" else sqlite.insert
+    connection.execute(insert(table).values(values).on_conflict_do_nothing())
+    return int(connection.execute(sa.select(table.id).filter_by(**values)).scalar_one())
 
 
 def _insert_many(connection: sa.Connection, table: Any, rows: list[dict[str, Any]]) -> None:

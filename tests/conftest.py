@@ -1,6 +1,11 @@
-import pytest
+import uuid
 
+import pytest
+import sqlalchemy as sa
+
+from db.connect import database_url
 from db.store import Store
+from tests.stand_ins.postgres import postgres
 
 
 @pytest.fixture(autouse=True)
@@ -10,6 +15,34 @@ def own_folders(request, tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     if not any(map(request.node.get_closest_marker, ("slow", "matrix"))):
         monkeypatch.setenv("GATETUNE_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with postgres() as url:
+        yield url
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    """Of a new, empty database."""
+    name, engine = f"test_{uuid.uuid4().hex}", sa.create_engine(database_url(f"{postgres_server}postgres"))
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql(f"CREATE DATABASE {name}")
+    engine.dispose()
+    return postgres_server + name
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+def any_db(request, tmp_path):
+    """A value for --db, of each kind."""
+    return str(tmp_path / "runs.db") if request.param == "sqlite" else request.getfixturevalue("postgres_url")
+
+
+@pytest.fixture
+def any_store(any_db):
+    with Store(any_db) as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from db.connect import sqlite_file
+from db.connect import describe
 from db.store import Store
 from kernels.devices import survey
 from kernels.folders import cache_folder
@@ -53,7 +53,7 @@ def examine(db: str | Path | None) -> Iterator[Finding]:
         yield Finding("cache", "fault", f"{error}; set GATETUNE_CACHE to a folder that you can write")
     try:
         with Store(db, create=False) as store:
-            yield Finding("database", "ok", f"{sqlite_file(store.url) or store.url}, {len(store.runs())} runs")
+            yield Finding("database", "ok", f"{describe(store.url)}, {len(store.runs())} runs")
     except GatetuneError as error:
         yield Finding("database", "fault", str(error))
 

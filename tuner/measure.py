@@ -1,15 +1,16 @@
 """Check arms and time them in paired, shuffled rounds. Every round is committed as it ends."""
 
 import random
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from db.writing import RunWriter
 from kernels.bench import Bench
 from kernels.worker import KernelError
-from search_spaces.results import Check, Stage, Timing
+from search_spaces.results import Check, Recording, Stage, Timing
 from search_spaces.work import SHIPPED, SHIPPED_AGAIN, Arm, Case
-from tuner.evidence import Evidence
+from tuner.evidence import Evidence, from_recording
 from tuner.stats import has_drifted
 
 DRIFT_LIMIT = 0.1
@@ -17,6 +18,7 @@ DRIFT_LIMIT = 0.1
 _RECENT_ROUNDS = 5
 # So many rounds may be repeated, and this share of the rounds that counted.
 _FREE_REPEATS, _REPEAT_SHARE = 4, 0.1
+_FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^/\\:\n]+)+[/\\]")
 
 Lineup = Mapping[Case, Sequence[Arm]]
 
@@ -28,6 +30,7 @@ class Meter:
         self,
         bench: Bench,
         evidence: Evidence,
+        stored: Callable[[], Recording],
         writer: RunWriter,
         rng: random.Random,
         cool_downs_s: Sequence[float],
@@ -38,6 +41,7 @@ class Meter:
         # After these the device is taken to have settled at a new speed, which pairing cancels.
         self._cool_downs_s = cool_downs_s
         self._counted = self._set_aside = 0
+        self._stored, self._seen_of_others = stored, 0
         self._recent_us = {case: each.shipped_us[-_RECENT_ROUNDS:] for case, each in evidence.cases.items()}
 
     def check(self, arm: Arm, case: Case) -> Check:
@@ -47,6 +51,14 @@ class Meter:
             except KernelError as error:
                 self._note(case, arm, Check(error.status, detail=error.detail))
         return self.evidence.checks[case, arm]
+
+    def catch_up(self) -> None:
+        """Take in what other workers have stored for this type. Their rounds were paired on their own cards."""
+        self.commit()
+        if (written := self._writer.written_by_others()) != self._seen_of_others:
+            self._seen_of_others = written
+            (whole,) = from_recording(self._stored()).values()
+            self.evidence.cases, self.evidence.checks, self.evidence.failed = whole.cases, whole.checks, whole.failed
 
     def commit(self) -> None:
         self._writer.commit_checks()
@@ -99,7 +111,9 @@ class Meter:
             self._note(case, arm, self.evidence.checks[case, arm]._replace(status=error.status, detail=error.detail))
 
     def _note(self, case: Case, arm: Arm, check: Check) -> None:
-        check = check._replace(error=None if check.error is None else float(f"{min(check.error, 1e30):.2g}"))
+        error = None if check.error is None else float(f"{min(check.error, 1e30):.2g}")
+        # A crash may name files, and their folders may name the user.
+        check = check._replace(error=error, detail=_FOLDERS.sub("", check.detail))
         self.evidence.add_check(case, arm, check)
         self._writer.add_check(case, arm, check)
 

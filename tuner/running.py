@@ -5,8 +5,10 @@ import json
 import math
 import random
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import optuna
 
@@ -26,6 +28,7 @@ from tuner.search import Search, SearchOptions
 
 # The share of a budget that goes to trials. The finals and the fresh rounds take the rest.
 _TRIAL_SHARE = 0.6
+_POLL_S = 0.5
 
 
 def run_job(
@@ -43,20 +46,21 @@ def run_job(
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     end = time.monotonic() + (math.inf if budget_s is None else budget_s)
     key = _run_key(job, options)
-    run = None if fresh else store.find_run(key)
-    if run is None:
-        run = store.start_run(key, job.subject, job.space, bench.conditions() | {"effort": options.effort.name})
-    else:
-        listener.say(f"Resuming run {run}; --fresh starts a new one")
-    writer = store.writer(run)
-    writer.add_workload(job.workload)
+    with store.lock(key):
+        run = None if fresh else store.find_run(key)
+        if run is None:
+            run = store.start_run(key, job.subject, job.space, bench.conditions() | {"effort": options.effort.name})
+        else:
+            listener.say(f"Resuming run {run}; --fresh starts a new one")
+        writer = store.writer(run)
+        writer.add_workload(job.workload)
     evidence = from_recording(store.recording(run))
 
     rng = random.Random(f"{options.seed} {writer.rounds}")
     searches = {
         name: Search(
             job.space,
-            Meter(bench, evidence[name], writer, rng, job.cool_downs_s, sleep),
+            Meter(bench, evidence[name], partial(store.recording, run, name), writer, rng, job.cool_downs_s, sleep),
             job.ragged.get(name, ()),
             options,
         )
@@ -64,20 +68,26 @@ def run_job(
     }
     # A type takes about as long as its trials times its cases.
     sizes = {name: search.steps * len(evidence[name].cases) for name, search in searches.items()}
-    done, total = 0, sum(sizes.values())
-    for name, search in searches.items():
-        now = time.monotonic()
+    # A type that another worker is still busy with goes to the back, until it ends or that worker dies.
+    waiting, put_off = deque(searches), 0
+    while waiting:
+        name, now, left = waiting[0], time.monotonic(), sum(sizes[each] for each in waiting)
 
-        def step(steps: int, start: int = done, cases: int = len(evidence[name].cases)) -> None:
-            listener.advance("Tuning", start + steps * cases, total)
+        def step(steps: int, left: int = left, cases: int = len(evidence[name].cases)) -> None:
+            listener.advance("Tuning", sum(sizes.values()) - left + steps * cases, sum(sizes.values()))
 
-        study = f"{job.subject.device}/{'+'.join(search.arms.routes)}/{name}/run-{run}"
-        search.run(store.optuna_storage, study, now + (end - now) * _TRIAL_SHARE * sizes[name] / (total - done), step)
-        _confirm_dispatch(job, evidence[name])
-        done += sizes[name]
+        study = f"{job.subject.device}/{'+'.join(searches[name].arms.routes)}/{name}/run-{run}"
+        if searches[name].run(store, study, now + (end - now) * _TRIAL_SHARE * sizes[name] / left, step):
+            _confirm_dispatch(job, evidence[waiting.popleft()])
+        else:
+            waiting.rotate(-1)
+            put_off += 1
+            if put_off >= len(waiting):
+                time.sleep(_POLL_S)
 
-    table = decide(store.recording(run), policy=options.policy)
-    store.save_table(run, table)
+    with store.lock(key):
+        table = decide(store.recording(run), policy=options.policy)
+        store.save_table(run, table)
     return table
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 import optuna
-from optuna.trial import TrialState
 
+from db.store import Store
 from search_spaces.space import Space
 from search_spaces.work import SHIPPED, Arm, Case, Value
 from tuner.arms import Arms
@@ -18,6 +18,7 @@ from tuner.deciding.plans import Board, Plan, Policy
 from tuner.deciding.propose import Proposer
 from tuner.evidence import CHOOSING, JUDGING
 from tuner.measure import Meter
+from tuner.study import Study
 from tuner.trials import Effort, Result, Trials
 
 # Spaces up to this size are enumerated. Larger ones get this many trials when there is no budget.
@@ -55,20 +56,30 @@ class Search:
             self._listed = self.arms.plain() if self._sampled else self.arms.every()
         self.steps = (SMALL_SPACE if self._sampled else len(self._listed)) + CLOSING_STEPS
 
-    def run(
-        self, storage: optuna.storages.BaseStorage, name: str, deadline: float, step: Callable[[int], None]
-    ) -> None:
-        """`deadline`, on the monotonic clock, ends the trials; what they found is still timed to the end."""
-        if self._time_shipped():
-            sampler = self._options.sampler or optuna.samplers.TPESampler(seed=self._options.seed)
-            study = optuna.create_study(
-                storage=storage, study_name=name, direction="maximize", sampler=sampler, load_if_exists=True
-            )
-            self._run_trials(study, deadline, step)
-            self._run_finals()
-            step(self.steps - CLOSING_STEPS // 2)
-            self._run_fresh_rounds()
+    def run(self, store: Store, name: str, deadline: float, step: Callable[[int], None]) -> bool:
+        """Do all that no other worker is doing, and say whether the type is finished.
+
+        `deadline`, on the monotonic clock, ends the trials; what they found is still timed to the end.
+        """
+        with store.lock(f"{name}/shipped"):
+            self._meter.catch_up()
+            is_usable = self._time_shipped()
+        if is_usable:
+            study = Study(store, name, self.arms, self._options.sampler, self._options.seed)
+            try:
+                if not self._run_trials(study, deadline, step):
+                    return False
+            finally:
+                study.abandon()
+            with store.lock(f"{name}/closing", wait=False) as is_ours:
+                if not is_ours:
+                    return False
+                self._meter.catch_up()
+                self._run_finals()
+                step(self.steps - CLOSING_STEPS // 2)
+                self._run_fresh_rounds()
         step(self.steps)
+        return True
 
     def _time_shipped(self) -> bool:
         cases = self._evidence.cases
@@ -78,36 +89,30 @@ class Search:
             self._meter.run_round(dict.fromkeys(cases, ()), "search")
         return self._evidence.is_usable
 
-    def _run_trials(self, study: optuna.Study, deadline: float, step: Callable[[int], None]) -> None:
-        results = self._finished(study)
-        asked = sum("state" in trial.user_attrs for trial in study.get_trials(deepcopy=False))
+    def _run_trials(self, study: Study, deadline: float, step: Callable[[int], None]) -> bool:
+        """Run trials until none is left to start, and say whether all have ended."""
         limit = SMALL_SPACE if math.isinf(deadline) else 4 * self.arms.count()
+        samples = self._sampled or (bool(self._space.switches) and math.isfinite(deadline))
         while True:
-            listed = chain(self._listed, self._winners_together(results))
-            arm = next((arm for arm in listed if arm not in results), None)
-            more = (
-                (self._sampled or (bool(self._space.switches) and math.isfinite(deadline)))
-                and asked < limit
-                and len(results) < self.arms.count()
-            )
-            # The plain routes are timed whatever the budget, since every cutoff rests on them.
-            if (arm is None and not more) or ((arm is None or arm.settings) and time.monotonic() > deadline):
-                return
-            if arm is not None and not study.get_trials(deepcopy=False, states=[TrialState.WAITING]):
-                study.enqueue_trial(self.arms.parameters(arm))
-            trial = study.ask()
-            arm = self.arms.suggest(trial)
-            if arm not in results:
-                results[arm] = self._trials.run(arm, trial.number)
-            self._tell(study, trial, arm, results[arm])
-            asked += 1
-            step(min(asked, self.steps - CLOSING_STEPS))
+            with study.turn() as (results, busy, asked):
+                self._trials.tried = [arm for arm, result in results.items() if result.state != "failed"]
+                listed = chain(self._listed, self._winners_together(results))
+                arm = next((arm for arm in listed if arm not in results and arm not in busy), None)
+                more = samples and asked < limit and len(results.keys() | busy) < self.arms.count()
+                # The plain routes are timed whatever the budget, since every cutoff rests on them.
+                if (arm is None and not more) or ((arm is None or arm.settings) and time.monotonic() > deadline):
+                    return not busy
+                trial, arm = study.ask(arm)
+            self._meter.catch_up()
+            result = None if arm in busy else results.get(arm) or self._trials.run(arm, trial.number)
+            study.tell(trial, result, is_sampled=self._sampled)
+            step(min(asked + 1, self.steps - CLOSING_STEPS))
 
     def _winners_together(self, results: dict[Arm, Result]) -> Iterator[Arm]:
         """For switches: each gate's best value, added to the others' one at a time, the largest gain first."""
         singles = [arm for arm in self._listed if arm.settings and self._space.switches]
         settings: dict[str, Value] = {}
-        for arm in sorted(singles, key=lambda arm: -results[arm].gain):
+        for arm in sorted(singles, key=lambda arm: -results[arm].gain) if results.keys() >= set(singles) else ():
             if results[arm].gain > _WINNER and not settings.keys() & dict(arm.settings).keys():
                 settings |= dict(arm.settings)
                 yield Arm.of(arm.route, settings)
@@ -118,32 +123,6 @@ class Search:
             rest = {k: v for each in plan - {choice} for k, v in board.knobs[each.knob].settings(each.option).items()}
             for case in self._evidence.cases:
                 self._meter.check(self._space.arm_for(self.arms.routes[0], rest, case), case)
-
-    def _finished(self, study: optuna.Study) -> dict[Arm, Result]:
-        """The results of earlier calls. A trial that one left running is failed, and its arm will run again."""
-        results = {}
-        for trial in study.get_trials(deepcopy=False):
-            if trial.state == TrialState.RUNNING:
-                study.tell(trial.number, state=TrialState.FAIL)
-            if "state" in trial.user_attrs:
-                notes = trial.user_attrs
-                results[Arm.parse(notes["arm"])] = Result(notes["state"], trial.value or 0.0, notes.get("detail", ""))
-        self._trials.tried = [arm for arm, result in results.items() if result.state != "failed"]
-        return results
-
-    def _tell(self, study: optuna.Study, trial: optuna.Trial, arm: Arm, result: Result) -> None:
-        trial.set_user_attr("arm", arm.text)
-        if result.detail:
-            trial.set_user_attr("detail", result.detail)
-        trial.set_user_attr("state", result.state)
-        if result.state == "pruned":
-            trial.report(result.gain, 0)
-            study.tell(trial, state=TrialState.PRUNED)
-        elif result.state == "failed" and not self._sampled:
-            study.tell(trial, state=TrialState.FAIL)
-        else:
-            # TPE learns nothing from a failed trial, so there a failure counts as a gain of 0.
-            study.tell(trial, result.gain)
 
     def _run_finals(self) -> None:
         least, most = self._options.effort.finals

@@ -83,7 +83,6 @@ class Trials:
                 alive = [batch for batch in alive if not now[batch].has_lost(arm, leaders[batch])]
 
         self._meter.commit()
-        self.tried.append(arm)
         gain = float(np.exp(np.concatenate([standings.log_gains(arm) for standings in now.values()]).mean()))
         return Result(
             "complete" if alive or not any(each.paths(arm).any() for each in now.values()) else "pruned", gain

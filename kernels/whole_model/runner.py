@@ -83,7 +83,9 @@ class Runner:
             if outcome.status is None
             else f"gave {len(records)} results and exit status {outcome.status}"
         )
-        raise RunError(f"llama-bench {ending} on {self.host.address}{cause and ': '}{cause.strip()[-200:]}")
+        # This may be stored and shared, so it names no host. ssh's own complaints do.
+        cause = "" if outcome.status is None else cause
+        raise RunError(f"llama-bench {ending}{cause and ': '}{cause.strip()[-200:]}")
 
     def _on_the_gpu(self, run: Run) -> Run:
         if self.expects_gpu and not run.gpus:

@@ -28,14 +28,14 @@ def sql(path, script):
         connection.executescript(script)
 
 
-def test_the_migrations_make_the_tables_that_the_models_describe(store):
-    with store.engine.connect() as connection:
+def test_the_migrations_make_the_tables_that_the_models_describe(any_store):
+    with any_store.engine.connect() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         assert compare_metadata(context, Base.metadata) == []
 
 
-def test_a_run_comes_back_whole_from_a_database_and_from_a_bundle(store, tmp_path):
-    recording, table = cuda_like_run()
+def test_a_run_comes_back_whole_from_a_database_and_from_a_bundle(any_store, tmp_path):
+    store, (recording, table) = any_store, cuda_like_run()
     assert_same(store.recording(store.add_recording("key", recording, table)), recording)
     (tmp_path / "b").write_bytes(bundle.pack(recording, table))
     assert_same(bundle.read_recording(tmp_path / "b"), recording)
@@ -46,6 +46,7 @@ def test_an_older_database_is_backed_up_and_migrated(tmp_path):
     path, (recording, table) = tmp_path / "old.db", cuda_like_run()
     with Store(path) as store:
         store.add_recording("key", recording, table)
+    sql(path, "DROP TABLE gatetune_imports")
     sql(path, f"DROP TABLE gatetune_verifications; UPDATE {VERSION_TABLE} SET version_num = '0001'")
     with Store(path) as store:
         assert_same(store.recording(1), recording)
@@ -69,10 +70,10 @@ def test_a_file_that_is_not_ours_to_change_is_refused_and_left_alone(tmp_path, s
     assert path.read_bytes() == before
 
 
-def test_importing_a_bundle_twice_stores_it_once(tmp_path):
+def test_importing_a_bundle_twice_stores_it_once(any_db, tmp_path):
     (tmp_path / "b").write_bytes(bundle.pack(*cuda_like_run()))
-    assert ["already" in line for line in tuner.import_files([tmp_path / "b"] * 2)] == [False, True]
-    assert len(tuner.samples()) == len(cuda_like_run()[0].samples)
+    assert ["already" in line for line in tuner.import_files([tmp_path / "b"] * 2, db=any_db)] == [False, True]
+    assert len(tuner.samples(db=any_db)) == len(cuda_like_run()[0].samples)
 
 
 def edited(old, new):
