@@ -48,6 +48,7 @@ class Crossover:
     route: str
     other: str
     speedup: dict[int, float]
+    intervals: dict[int, Interval] = field(default_factory=dict)
 
     @property
     def last_win(self) -> int:

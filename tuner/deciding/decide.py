@@ -143,12 +143,18 @@ def _crossovers(space: Space, forecast: Forecast) -> Iterator[Crossover]:
                         sides[side, column] = forecast.numbers[column][check.path]
         both = np.asarray(~forecast.untimed(sides).any(axis=0))
         cells = forecast.touched(both)
-        ours, theirs = np.exp(forecast.pick(forecast.log_ratio, np.where(both, sides, SHIPPED_PATH))) * both
-        speedups = np.log((forecast.shares @ theirs)[cells] / (forecast.shares @ ours)[cells])
-        by_batch = {int(b): round(math.exp(speedups[batches[cells] == b].mean()), 4) for b in np.unique(batches[cells])}
-        if by_batch and route.cutoff:
-            weight_type = forecast.cases[0].case.type
-            yield Crossover(gate=route.cutoff, type=weight_type, route=route.name, other=other, speedup=by_batch)
+        ours, theirs = np.where(both, sides, SHIPPED_PATH)
+        shared = replace(forecast, shares=(forecast.shares * both)[cells])
+        stated = {
+            int(batch): rounded(shared.gain(ours, theirs, batches[cells] == batch), forecast.exact)
+            for batch in np.unique(batches[cells])
+        }
+        if stated and route.cutoff:
+            yield Crossover(
+                gate=route.cutoff, type=forecast.cases[0].case.type, route=route.name, other=other,
+                speedup={batch: speedup for batch, (speedup, _) in stated.items() if speedup is not None},
+                intervals={batch: interval for batch, (_, interval) in stated.items() if interval},
+            )  # fmt: skip
 
 
 def _failures(evidence: Sequence[Evidence]) -> Iterator[Failure]:
