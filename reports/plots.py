@@ -1,0 +1,175 @@
+"""Figures as inline SVG. Text stays text, so that the browser sets it and a reader can search it."""
+
+import io
+import math
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from statistics import geometric_mean
+from typing import ParamSpec
+
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from reports.text import printable
+from search_spaces.table import Crossover, Interval, Rule, Table, describe_when
+from search_spaces.verification import ModelResult
+from search_spaces.weight_types import in_ggml_order
+from search_spaces.work import ROUTER_TYPE, show
+
+_P = ParamSpec("_P")
+# Okabe and Ito's colours, which colour-blind readers can tell apart. Markers repeat what they say.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_MARKERS = "os^Dv"
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "gatetune",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#888888",
+    "axes.formatter.useoffset": False,
+}
+_WIDTH_IN = 11.0
+_PANELS_A_ROW = 4
+
+
+def _as_svg(draw: Callable[_P, Figure]) -> Callable[_P, str]:
+    """Draw in our style, whatever the user's matplotlibrc says, and with nothing that varies between runs."""
+
+    @wraps(draw)
+    def svg(*args: _P.args, **kwargs: _P.kwargs) -> str:
+        text = io.StringIO()
+        with style.context(["default", _STYLE]), warnings.catch_warnings():
+            # The browser's fonts draw the text, not matplotlib's.
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+            draw(*args, **kwargs).savefig(text, format="svg", metadata=metadata, bbox_inches="tight")
+        # Groups are numbered from 1 in every figure and would clash. Other ids are hashes of what they define.
+        return re.sub(r'<g id="[^"]*"', "<g", text.getvalue()[text.getvalue().index("<svg") :])
+
+    return svg
+
+
+def mean_gains(table: Table) -> dict[tuple[str, int], float]:
+    """By type and batch, the geometric mean over models."""
+    cells = defaultdict(list)
+    for each in table.gains:
+        cells[each.quant, each.batch].append(each.gain)
+    return {cell: geometric_mean(gains) for cell, gains in cells.items()}
+
+
+@_as_svg
+def gain_map(table: Table, reach: float) -> Figure:
+    """Colours run from 1 / `reach` to `reach`, so that several maps can share a scale."""
+    gains = mean_gains(table)
+    types, batches = in_ggml_order(name for name, _ in gains), sorted({batch for _, batch in gains})
+    figure = Figure(figsize=(0.43 * len(batches), 0.27 * len(types)))
+    axes = figure.add_axes((0, 0, 1, 1))
+    shades = [[math.log(gains.get((name, batch), math.nan), reach) for batch in batches] for name in types]
+    axes.pcolormesh(shades, cmap="RdBu", vmin=-1.15, vmax=1.15, edgecolors="white", linewidth=1)
+    for (name, batch), gain in gains.items():
+        row, column = types.index(name), batches.index(batch)
+        colour = "white" if abs(shades[row][column]) > 0.65 else "#222222"
+        axes.text(column + 0.5, row + 0.5, f"{gain:.2f}", ha="center", va="center", color=colour, in_layout=False)
+    labels = ["router" if name == ROUTER_TYPE else _label(name) for name in types]
+    axes.set_xticks([index + 0.5 for index in range(len(batches))], map(str, batches))
+    axes.set_yticks([index + 0.5 for index in range(len(types))], labels)
+    axes.set(xlabel="batch", frame_on=False, ylim=(len(types), 0))
+    axes.tick_params(length=0)
+    return figure
+
+
+@_as_svg
+def crossover_plot(by_device: Sequence[tuple[str, Sequence[Crossover]]]) -> Figure:
+    """One pair of routes, with a panel for each type and a line for each device."""
+    types = in_ggml_order(each.type for _, crossovers in by_device for each in crossovers)
+    figure, panels = _panels(types, "batch")
+    for index, (_, crossovers) in enumerate(by_device):
+        for each in crossovers:
+            _curve(panels[each.type], index, ((b, s, each.intervals.get(b)) for b, s in each.speedup.items()))
+    if len(by_device) > 1:
+        shown = {index: _label(name) for index, (name, crossovers) in enumerate(by_device) if crossovers}
+        keys = [Line2D([], [], color=_colour(index), marker=_marker(index), markersize=4) for index in shown]
+        figure.legend(keys, shown.values(), loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+    return figure
+
+
+@_as_svg
+def rule_plot(rules: Sequence[Rule]) -> Figure:
+    """A row for each rule that has a gain."""
+    measured = [(rule, rule.gain) for rule in rules if rule.gain is not None]
+    figure = Figure(figsize=(0.6 * _WIDTH_IN, 0.19 * (len(measured) + 1)))
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.axvline(1, color="#888888", linewidth=0.8)
+    rows, gains = range(len(measured)), [gain for _, gain in measured]
+    lows, highs = zip(*(rule.interval or (gain, gain) for rule, gain in measured), strict=True)
+    axes.hlines(rows, lows, highs, color="#222222", linewidth=1.2, zorder=3)
+    axes.plot(gains, rows, "o", color=_COLOURS[2], markersize=5)
+    axes.set_yticks(rows, [_label(_describe_rule(rule), 80) for rule, _ in measured])
+    axes.set(xlabel="gain over shipped", ylim=(len(measured), -1), axisbelow=True)
+    axes.grid(color="#eeeeee")
+    return figure
+
+
+@_as_svg
+def whole_model_plot(by_model: Sequence[tuple[str, ModelResult]]) -> Figure:
+    """The prompt test of each model, by batch."""
+    titles = [f"{number}. {name}" for number, (name, _) in enumerate(by_model, 1)]
+    figure, panels = _panels(titles, "batch")
+    for axes, (_, result) in zip(panels.values(), by_model, strict=True):
+        _curve(axes, 0, ((each.batch, each.gain, each.interval) for each in result.speedups if each.test == "prompt"))
+    return figure
+
+
+def _panels(titles: Sequence[str], x_label: str) -> tuple[Figure, dict[str, Axes]]:
+    rows = math.ceil(len(titles) / _PANELS_A_ROW)
+    figure = Figure(figsize=(_WIDTH_IN, 1.75 * rows))
+    grid = figure.add_gridspec(
+        rows, _PANELS_A_ROW, left=0.04, right=1, bottom=0.1 / rows, top=1 - 0.12 / rows, hspace=0.5, wspace=0.26
+    )
+    panels = {title: figure.add_subplot(grid[index]) for index, title in enumerate(titles)}
+    for index, (title, axes) in enumerate(panels.items()):
+        # A title with a fixed height spares matplotlib from measuring every tick to place it.
+        axes.set_title(_label(title, 36), loc="left", fontweight="bold", y=1)
+        axes.set_xlabel(x_label if index + _PANELS_A_ROW >= len(titles) else "")
+        axes.axhline(1, color="#888888", linewidth=0.8, linestyle="--")
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+    return figure, panels
+
+
+def _curve(axes: Axes, index: int, points: Iterable[tuple[int, float, Interval | None]]) -> None:
+    ordered, colour = sorted(points, key=lambda point: point[0]), _colour(index)
+    batches, values = [batch for batch, _, _ in ordered], [value for _, value, _ in ordered]
+    axes.plot(batches, values, color=colour, marker=_marker(index), markersize=3, linewidth=1.1)
+    if bounded := [(batch, *interval) for batch, _, interval in ordered if interval]:
+        at, lows, highs = zip(*bounded, strict=True)
+        axes.fill_between(at, lows, highs, color=colour, alpha=0.2, linewidth=0)
+        axes.vlines(at, lows, highs, color=colour, linewidth=1)
+
+
+def _describe_rule(rule: Rule) -> str:
+    where = ", ".join(filter(None, [rule.type, describe_when(rule.when)]))
+    return f"{rule.gate} {show(rule.shipped)} → {show(rule.value)}" + f" ({where})" * bool(where)
+
+
+def _colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def _marker(index: int) -> str:
+    return _MARKERS[index % len(_MARKERS)]
+
+
+def _label(text: str, most: int = 48) -> str:
+    """A long name loses its middle, since its end is often what tells it from the next."""
+    text = printable(text)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
