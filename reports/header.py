@@ -150,19 +150,19 @@ def _of_gate(settings: Iterable[Setting], gate: Gate) -> list[Setting]:
 
 def _needed(settings: list[Setting], generic: list[Setting], axes: Sequence[Axis]) -> list[Setting]:
     """The settings less each one that changes no answer, given that `generic` follows them."""
-    points = list(_boundaries(settings + generic, axes))
-
-    def answers(own: list[Setting]) -> list[Value]:
-        return [
-            next(s.value for s in own + generic if s.type in (None, at.type) and holds(s.when, at)) for at in points
-        ]
-
-    wanted = answers(settings)
+    every = settings + generic
+    of_type = {
+        name: [(index, each) for index, each in enumerate(every) if each.type in (None, name)]
+        for name in {each.type or "" for each in every}
+    }
+    # For each kind of case, the settings that match it, in order. The first that is left gives the answer.
+    chains = {tuple(i for i, each in of_type[at.type] if holds(each.when, at)) for at in _boundaries(every, axes)}
+    dropped: set[int] = set()
     for index in reversed(range(len(settings))):
-        fewer = settings[:index] + settings[index + 1 :]
-        if answers(fewer) == wanted:
-            settings = fewer
-    return settings
+        heirs = (next((i for i in c[1:] if i not in dropped), None) for c in chains if c[:1] == (index,))
+        if all(heir is not None and every[heir].value == every[index].value for heir in heirs):
+            dropped.add(index)
+    return [setting for index, setting in enumerate(settings) if index not in dropped]
 
 
 def _boundaries(settings: Sequence[Setting], axes: Sequence[Axis]) -> Iterator[Case]:

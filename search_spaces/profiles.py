@@ -1,10 +1,14 @@
 """Known devices, by the short names that users type."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 
-from search_spaces.formats import packaged
-from search_spaces.space import Setting, Space
+from search_spaces.formats import PACKAGE, from_data, packaged, read_toml
+from search_spaces.space import Setting, Space, When
+from search_spaces.work import Value
+
+_FILE = "devices.toml"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +22,48 @@ class Profile:
         return re.search(self.match, device, re.IGNORECASE) is not None
 
 
+@dataclass(frozen=True, kw_only=True)
+class _ForTypes:
+    """One setting for each of `types`, which are separated by spaces."""
+
+    gate: str
+    types: str
+    when: When = field(default_factory=dict)
+    value: Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Architectures:
+    names: tuple[str, ...]
+    shipped: tuple[_ForTypes, ...]
+
+
+@cache
 def profiles() -> dict[str, Profile]:
-    known: dict[str, Profile] = packaged(dict[str, Profile], "devices.toml")
-    return known
+    """Each profile's `shipped` holds its own settings, then its architecture's."""
+    data = read_toml(PACKAGE / _FILE)
+    shared = [from_data(_Architectures, each, _FILE) for each in data.pop("architectures")]
+
+    def completed(profile: Profile) -> Profile:
+        settings = (
+            Setting(gate=each.gate, type=name, when=each.when, value=each.value)
+            for group in shared
+            if profile.arch in group.names
+            for each in group.shipped
+            for name in each.types.split()
+        )
+        return replace(profile, shipped=(*profile.shipped, *settings))
+
+    return {key: completed(profile) for key, profile in from_data(dict[str, Profile], data, _FILE).items()}
 
 
+def shipped_space(profile: Profile) -> Space:
+    """llama.cpp's gates for the profile's backend, with the values that the pinned release ships for it."""
+    space: Space = packaged(Space, "llama_opencl.toml" if adreno_generation(profile.name) else "llama_cuda.toml")
+    return replace(space, shipped=profile.shipped)
+
+
+@cache
 def short_name(device: str) -> str:
     """A device's profile, or its name in lower case with dashes."""
     for key, profile in profiles().items():

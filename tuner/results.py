@@ -1,4 +1,4 @@
-"""Find stored results by a device's name: in the database first, then among those that come with the package."""
+"""Find stored results by a device's name: in the database, then in the package, then in its profile."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from db import bundle
 from db.store import RunInfo, Store
 from search_spaces.errors import InputError
-from search_spaces.profiles import Profile, adreno_generation, is_called, llama_opencl_space, profiles, short_name
+from search_spaces.profiles import Profile, adreno_generation, is_called, profiles, shipped_space, short_name
 from search_spaces.results import Recording
 from search_spaces.switches import KERNELS as SWITCH_KERNELS
 from search_spaces.table import Rule, Table
@@ -34,7 +34,8 @@ class Found:
 def find(store: Store, name: str | None, driver: str | None = None, *, for_source: bool = False) -> Found:
     """A device's latest finished run, or with `DEVICE@RUN` that one. With no name, the latest run of any device.
 
-    With `for_source`, a card's runs of llama.cpp's own kernels go before later ones of other kernels.
+    With `for_source`, a card's runs of llama.cpp's own kernels go before later ones of other kernels, and a
+    profile's shipped values will not do.
     """
     runs = [run for run in store.runs() if driver in (None, run.driver)]
     if for_source:
@@ -58,7 +59,11 @@ def find(store: Store, name: str | None, driver: str | None = None, *, for_sourc
         if is_called(table.device, str(device)):
             return Found(table, "the results that come with gatetune", partial(bundle.read_recording, path))
     profile = profiles().get((device or "").lower())
-    if profile and adreno_generation(profile.name) and not number:
+    if profile and not number:
+        if for_source:
+            raise InputError(
+                f"{profile.name} has only shipped values, so no change to apply; run `gatetune tune` on one"
+            )
         return Found(_shipped_table(profile), "its profile", partial(_no_samples, profile.name))
     known = ", ".join(
         [*(f"{short_name(run.device)}@{run.id}" for run in runs[-12:]), *(path.stem for path in packaged)]
@@ -95,7 +100,7 @@ def _beside_related(store: Store, found: Found, runs: Sequence[RunInfo]) -> Foun
 
 
 def _shipped_table(profile: Profile) -> Table:
-    space = llama_opencl_space(profile.name)
+    space = shipped_space(profile)
     settings = sorted(space.shipped + space.generic, key=lambda setting: list(space.by_name).index(setting.gate))
     rules = tuple(Rule(**vars(setting), shipped=setting.value, verdict="undecided") for setting in settings)
     return Table(

@@ -94,7 +94,7 @@ def test_bad_input_gets_one_line_with_the_remedy(gatetune, arguments, message):
 
 def test_a_failed_export_leaves_the_old_file(gatetune, tmp_path):
     (tmp_path / "gates.h").write_text("old")
-    gatetune("export", "rtx-4080", "-o", tmp_path / "gates.h", status=2)
+    gatetune("export", "no-such-card", "-o", tmp_path / "gates.h", status=2)
     assert "cannot write" in gatetune("export", "h100", "-o", tmp_path / "absent/gates.h", status=2).err
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("gates.h", "old")]
 

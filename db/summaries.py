@@ -1,0 +1,80 @@
+"""A run's samples as one mean for each case and path. The database does the adding up."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from db.schema import CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow
+from db.writing import read_arms, read_cases
+from search_spaces.formats import from_data
+from search_spaces.results import Check, Recording
+from search_spaces.space import Space
+from search_spaces.work import SHIPPED, Arm, Case, Use, Workload
+
+# A case and an arm, then their count of samples, their total time, and shipped's total in the same rounds.
+_Totals = Iterable[tuple[Case, Arm, int, float, float]]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Rounds that were set aside are left out. Checks hold only status, route and path."""
+
+    space: Space
+    workload: Workload
+    checks: dict[tuple[Case, Arm], Check]
+    # By case and path: shipped's mean time, scaled by the path's ratio to shipped in the rounds that timed both.
+    times_us: dict[tuple[Case, str], float]
+
+
+def summarize_run(engine: sa.Engine, run: int) -> Summary:
+    with engine.connect() as connection:
+        space = from_data(Space, connection.scalar(sa.select(RunRow.space).where(RunRow.id == run)), f"run {run}")
+        cases, arms = read_cases(connection, run), read_arms(connection, run)
+        used = sa.select(UseRow.model, UseRow.quant, UseRow.case_id, UseRow.per_step)
+        uses = connection.execute(used.join(CaseRow).where(CaseRow.run_id == run)).all()
+        checked = sa.select(CheckRow.case_id, CheckRow.arm_id, CheckRow.status, CheckRow.route, CheckRow.path)
+        rows = connection.execute(checked.join(CaseRow).where(CaseRow.run_id == run).order_by(CheckRow.id)).all()
+        totals = connection.execute(_totals(run, [key for key, arm in arms.items() if arm.is_shipped])).all()
+    checks = {(cases[case], arms[arm]): Check._make((*fields, None, "")) for case, arm, *fields in rows}
+    workload = tuple(Use(model, quant, cases[case], count) for model, quant, case, count in uses)
+    times_us = _times_us(checks, ((cases[case], arms[arm], n, own, base) for case, arm, n, own, base in totals))
+    return Summary(space, workload, checks, times_us)
+
+
+def _totals(run: int, shipped_arms: list[int]) -> sa.Executable:
+    shipped_us = sa.func.avg(sa.case((SampleRow.arm_id.in_(shipped_arms), SampleRow.time_us)))
+    base_us = shipped_us.over(partition_by=(SampleRow.round_id, SampleRow.case_id)).label("base_us")
+    timed = sa.select(SampleRow.case_id, SampleRow.arm_id, SampleRow.time_us, base_us).join(RoundRow)
+    paired = timed.where(RoundRow.run_id == run, ~RoundRow.set_aside).subquery().c
+    sums = sa.func.count(), sa.func.sum(paired.time_us), sa.func.sum(paired.base_us)
+    keys = paired.case_id, paired.arm_id
+    return sa.select(*keys, *sums).where(paired.base_us.is_not(None)).group_by(*keys)
+
+
+def summarize_recording(recording: Recording) -> Summary:
+    """The same for samples that are in no database."""
+    samples = recording.samples
+    samples = samples[samples["round"].isin([each.number for each in recording.rounds if not each.set_aside])]
+    is_shipped = samples["arm"].isin([index for index, arm in enumerate(recording.arms) if arm.is_shipped])
+    base_us = samples["time_us"].where(is_shipped).groupby([samples["round"], samples["case"]]).transform("mean")
+    paired = samples.assign(base_us=base_us, n=1).dropna(subset="base_us")
+    sums = paired.groupby(["case", "arm"], as_index=False)[["n", "time_us", "base_us"]].sum()
+    rows = zip(*(sums[name].tolist() for name in sums), strict=True)
+    totals = ((recording.cases[case], recording.arms[arm], n, own, base) for case, arm, n, own, base in rows)
+    return Summary(recording.space, recording.workload, recording.checks, _times_us(recording.checks, totals))
+
+
+def _times_us(checks: dict[tuple[Case, Arm], Check], totals: _Totals) -> dict[tuple[Case, str], float]:
+    shipped_us: dict[Case, float] = {}
+    own_us: dict[tuple[Case, str], float] = defaultdict(float)
+    base_us: dict[tuple[Case, str], float] = defaultdict(float)
+    for case, arm, count, own, base in totals:
+        if check := checks.get((case, arm)):
+            own_us[case, check.path] += own
+            base_us[case, check.path] += base
+            if arm == SHIPPED:
+                shipped_us[case] = base / count
+    times_us = {key: shipped_us[key[0]] * own / base_us[key] for key, own in own_us.items() if key[0] in shipped_us}
+    return times_us | {(case, checks[case, SHIPPED].path): time_us for case, time_us in shipped_us.items()}

@@ -1,0 +1,97 @@
+"""Several tables' values for one knob, lined up so that each line holds for the same cases in all of them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from search_spaces.results import Origin
+from search_spaces.space import Axis, Range, Setting, When, holds
+from search_spaces.table import Rule, Table, describe_when
+from search_spaces.weight_types import in_ggml_order
+from search_spaces.work import Case, show
+
+
+class Cell(NamedTuple):
+    """`value` reads `4, 2@3072` for 4 below 3072 rows and 2 from there on."""
+
+    value: str
+    origin: Origin
+    changed: bool
+
+
+class Line(NamedTuple):
+    """A cell is None for a table without the gates. An empty type stands for every type that no line names."""
+
+    types: tuple[str, ...]
+    when: str
+    cells: tuple[Cell | None, ...]
+
+    @property
+    def differs(self) -> bool:
+        return len({cell.value for cell in self.cells if cell}) > 1
+
+
+def knobs(tables: Iterable[Table]) -> list[tuple[str, ...]]:
+    """The names of all the tables' gates, with those that take their values together in one tuple."""
+    groups: dict[str, list[str]] = {}
+    for gate in {gate.name: gate for table in tables for gate in table.gates}.values():
+        groups.setdefault(gate.knob or gate.name, []).append(gate.name)
+    return [tuple(names) for names in groups.values()]
+
+
+def gate_lines(tables: Sequence[Table], gates: Sequence[str]) -> list[Line]:
+    """Neighbouring batches with equal cells share a line, and so do types with equal lines."""
+    own = [[each for each in (*table.settings, *table.rules) if each.gate in gates] for table in tables]
+    named = in_ggml_order(each.type for settings in own for each in settings if each.type)
+    types: dict[tuple[tuple[str, tuple[Cell | None, ...]], ...], list[str]] = {}
+    for name in (*named, ""):
+        of_type = [[each for each in settings if each.type in (None, name)] for settings in own]
+        types.setdefault(tuple(_by_case(tables, of_type, gates)), []).append(name)
+    return [
+        Line(("",) if "" in names else tuple(names), when, cells)
+        for lines, names in sorted(types.items(), key=lambda item: "" in item[1])
+        for when, cells in lines
+        if any(cells)
+    ]
+
+
+def _by_case(
+    tables: Sequence[Table], own: Sequence[Sequence[Setting]], gates: Sequence[str]
+) -> Iterator[tuple[str, tuple[Cell | None, ...]]]:
+    every = [each for settings in own for each in settings]
+    batches = _bands(every, "batch")
+
+    def at_each_batch(experts: Range) -> list[tuple[Cell | None, ...]]:
+        cases = (Case("", "", 0, 0, batch or 1, experts[0] or 1) for batch, _ in batches)
+        return [tuple(_cell(t.origin, s, gates, case) for t, s in zip(tables, own, strict=True)) for case in cases]
+
+    for by_batch, same in groupby(_bands(every, "experts"), at_each_batch):
+        experts = list(same)
+        for cells, run in groupby(zip(batches, by_batch, strict=True), lambda pair: pair[1]):
+            bands = [band for band, _ in run]
+            spans: When = {"batch": (bands[0][0], bands[-1][1]), "experts": (experts[0][0], experts[-1][1])}
+            when = describe_when({axis: span for axis, span in spans.items() if span != (1, None)})
+            yield when.replace("batch ", "n="), cells
+
+
+def _bands(settings: Iterable[Setting], axis: Axis) -> list[Range]:
+    """The ranges from 1 on within which no setting starts or stops."""
+    spans = {each.when[axis] for each in settings if axis in each.when}
+    starts = sorted({1, *(low for low, _ in spans if low), *(high + 1 for _, high in spans if high)})
+    return list(zip(starts, [*(start - 1 for start in starts[1:]), None], strict=True))
+
+
+def _cell(origin: Origin, settings: Sequence[Setting], gates: Sequence[str], case: Case) -> Cell | None:
+    steps: list[tuple[int | None, str]] = []
+    verdicts = set()
+    for rows, _ in _bands(settings, "rows"):
+        at = case._replace(rows=rows or 1)
+        matching = [each for each in settings if holds(each.when, at)]
+        values = {each.gate: each.value for each in reversed(matching)}
+        if not values:
+            return None
+        value = "x".join(show(values[gate]) if gate in values else "-" for gate in gates)
+        steps += [] if steps and steps[-1][1] == value else [(rows, value)]
+        verdicts |= {each.verdict for each in matching if isinstance(each, Rule)}
+    text = ", ".join([steps[0][1], *(f"{value}@{rows}" for rows, value in steps[1:])])
+    return Cell(text, origin if verdicts & {"changed", "kept"} else "shipped", "changed" in verdicts)
