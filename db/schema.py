@@ -105,3 +105,16 @@ class VerificationRow(Base):
     id: Mapped[int] = mapped_column(primary_key=True)
     run_id: Mapped[int] = mapped_column(ForeignKey(RunRow.id), index=True)
     record: Mapped[dict[str, Any]]
+
+
+class ImportRow(Base):
+    """What one imported file says of one device."""
+
+    __tablename__ = "gatetune_imports"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    # A hash of the observations, so that it does not depend on how the file was saved.
+    key: Mapped[str] = mapped_column(index=True)
+    device: Mapped[str]
+    arm: Mapped[str]
+    record: Mapped[dict[str, Any]]

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import median
 
 from search_spaces.results import FAILURES, Check, Recording, Stage
@@ -11,6 +12,8 @@ from search_spaces.work import SHIPPED, SHIPPED_AGAIN, Arm, Case, Use, Workload,
 
 CHOOSING: tuple[Stage, ...] = ("search", "finals")
 JUDGING: tuple[Stage, ...] = ("fresh",)
+# In an import: a whole build, whose gate values are not known.
+TUNED = Arm("tuned")
 
 
 @dataclass
@@ -96,4 +99,17 @@ def from_recording(recording: Recording, card: str = "") -> dict[str, Evidence]:
     for evidence in by_type.values():
         repeats = (len(each.shipped_us) for each in evidence.cases.values())
         evidence.exact = recording.origin == "imported" and max(repeats) <= 1
+        for each in evidence.cases.values() if recording.origin == "imported" else ():
+            _add_repetition_noise(each)
     return by_type
+
+
+def _add_repetition_noise(each: CaseEvidence) -> None:
+    """An import has no second shipped arm, so each repetition is paired with the next.
+
+    Its arms are compared with one shipped timing, not with the mean of two, which has 4/3 of that variance.
+    Each step counts in both directions, so that a cold first repetition does not pass for a lasting bias.
+    """
+    if len(each.shipped_us) > 1 and not each.rounds(each.shipped_path, CHOOSING + JUDGING):
+        steps = [math.log(later / earlier) * math.sqrt(4 / 3) for earlier, later in pairwise(each.shipped_us)]
+        each.log_ratios[CHOOSING[0], each.shipped_path] = steps + [-step for step in steps]

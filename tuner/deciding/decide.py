@@ -18,7 +18,7 @@ from tuner.deciding.plans import Board, Policy
 from tuner.deciding.propose import Proposer
 from tuner.deciding.rules import rounded, write_rules
 from tuner.deciding.switch_rules import in_public_gates
-from tuner.evidence import CHOOSING, JUDGING, Evidence, from_recording
+from tuner.evidence import CHOOSING, JUDGING, TUNED, Evidence, from_recording
 from tuner.forecast import SHIPPED_PATH, UNKNOWN, Cell, Forecast
 from tuner.stats import Estimate
 
@@ -47,6 +47,9 @@ def decide(*recordings: Recording, policy: Policy | None = None) -> Table:
         if len(cards) < len(by_card) or not all(card.is_usable for card in cards):
             rules += _unmeasured(first.space, cards[0], together)
             continue
+        if any(arm == TUNED for _, arm in cards[0].checks):
+            parts.update(_tuned_build(Forecast.of(cards, judging)))
+            continue
         proposer = Proposer(board_of(first.space, cards, choosing), policy)
         board = board_of(first.space, cards, judging)
         proposed = proposer.propose()
@@ -69,7 +72,8 @@ def decide(*recordings: Recording, policy: Policy | None = None) -> Table:
         crossovers += _crossovers(first.space, overall)
         noise += np.abs(overall.log_gains_at(overall.self_log_ratio)).tolist()
 
-    exact = all(evidence.exact for card in by_card for evidence in card.values())
+    pointwise = (evidence for card in by_card for evidence in card.values() if evidence.exact)
+    exact = {Cell(each.card, use.model, use.quant, use.case.batch) for each in pointwise for use in each.workload}
     order = list(first.space.by_name)
     rules.sort(key=lambda rule: order.index(rule.gate))
     changed = [rule for rule in rules if rule.verdict == "changed"]
@@ -116,13 +120,20 @@ def _unmeasured(space: Space, evidence: Evidence, together: bool) -> Iterator[Ru
             )  # fmt: skip
 
 
-def _gains(parts: _Parts, exact: bool) -> Iterator[Gain]:
+def _tuned_build(forecast: Forecast) -> Iterator[tuple[Cell, list[tuple[float, Estimate]]]]:
+    """An imported build has gains and no rules, since nothing says which gates it changed."""
+    paths = np.array([numbers.get(TUNED.route, UNKNOWN) for numbers in forecast.numbers])
+    for index, cell in enumerate(forecast.cells):
+        yield cell, [(float(forecast.shipped_us[index]), forecast.cell_gain(paths, index))]
+
+
+def _gains(parts: _Parts, exact: set[Cell]) -> Iterator[Gain]:
     """A model of several types takes the sum of their times."""
     for cell, by_type in sorted(parts.items()):
         times = [time_us * math.exp(-gain.value) for time_us, gain in by_type]
         variance = sum((time / sum(times)) ** 2 * gain.variance for time, (_, gain) in zip(times, by_type, strict=True))
         value = math.log(sum(time_us for time_us, _ in by_type) / sum(times))
-        gain, interval = rounded(Estimate(value, variance, min(gain.degrees for _, gain in by_type)), exact)
+        gain, interval = rounded(Estimate(value, variance, min(gain.degrees for _, gain in by_type)), cell in exact)
         model = f"{cell.model} on {cell.card}" if cell.card else cell.model
         yield Gain(model=model, quant=cell.quant, batch=cell.batch, gain=gain or 1.0, interval=interval)
 

@@ -1,0 +1,34 @@
+"""Imported observations, kept so that a device's later files can be decided together with its earlier ones."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from db.schema import ImportRow
+
+
+class Imported(NamedTuple):
+    """One file's share of one device. `arm` is empty where the observations name their own."""
+
+    device: str
+    arm: str
+    observations: list[Any]
+
+
+def read_imports(engine: sa.Engine) -> dict[str, Imported]:
+    """By key, oldest first."""
+    with engine.connect() as connection:
+        rows = connection.execute(sa.select(ImportRow).order_by(ImportRow.id))
+        return {row.key: Imported(row.device, row.arm, row.record["observations"]) for row in rows}
+
+
+def save_imports(engine: sa.Engine, imports: Mapping[str, Imported]) -> None:
+    """Each replaces any that has its key."""
+    rows = [
+        {"key": key, "device": each.device, "arm": each.arm, "record": {"observations": each.observations}}
+        for key, each in imports.items()
+    ]
+    with engine.begin() as connection:
+        connection.execute(sa.delete(ImportRow).where(ImportRow.key.in_(imports)))
+        connection.execute(sa.insert(ImportRow), rows)

@@ -1,0 +1,66 @@
+"""Text and numbers from a row's cells, with a point or a comma as the decimal mark."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from search_spaces.errors import InputError
+from tuner.importing.rows import Row
+
+# One mark before three digits may part either thousands or decimals.
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_FORMS = {
+    ".": re.compile(r"(\d{1,3}(,\d{3})+|\d*)(\.\d*)?(e[+-]?\d+)?", re.IGNORECASE),
+    ",": re.compile(r"(\d{1,3}(\.\d{3})+|\d*)(,\d*)?(e[+-]?\d+)?", re.IGNORECASE),
+}
+_GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
+
+
+def required(row: Row, name: str) -> str:
+    if not row.cells.get(name):
+        raise InputError(f"line {row.line} has no {name}; {'fill it in' if name in row.cells else 'add that column'}")
+    return row.cells[name]
+
+
+def positive(row: Row, name: str, text: str, mark: str | None = ".") -> float:
+    """`mark` is the file's decimal mark, if that is known."""
+    digits = _GROUPING.sub("", text.strip().lstrip("+'"))
+    is_ambiguous = _AMBIGUOUS.fullmatch(digits)
+    if is_ambiguous and mark is None:
+        raise InputError(
+            f"line {row.line}: the mark in {name} {text!r} may part thousands or decimals; "
+            "write it with two decimals and no thousands mark"
+        )
+    for each, form in _FORMS.items():
+        if form.fullmatch(digits) and re.match(r"[.,]?\d", digits) and (each == mark or not is_ambiguous):
+            value = float(digits.replace("," if each == "." else ".", "").replace(",", "."))
+            if 1e-6 < value < 1e15 and math.isfinite(value):
+                return value
+    raise InputError(f"line {row.line}: {name} is {text!r}; write a number above 0, or remove the row")
+
+
+def count(row: Row, name: str, default: int | None = None) -> int:
+    if default is not None and not row.cells.get(name):
+        return default
+    text = required(row, name).lstrip("+'")
+    if re.fullmatch(r"[1-9]\d{0,2}([,. '\u2019]\d{3}){1,2}", text) and not text.endswith("000"):
+        return int(re.sub(r"\D", "", text))
+    if whole := re.fullmatch(r"(\d{1,9})([.,]0*)?", text):
+        return int(whole[1])
+    raise InputError(f"line {row.line}: {name} is {text!r}; write a whole number")
+
+
+def speeds(rows: Sequence[Row]) -> list[float]:
+    """Each row's tokens per second. The values that can be read only one way settle the mark for the rest."""
+    names = [next((name for name in ("t_s", "avg_ts") if name in row.cells), "tokens_per_s") for row in rows]
+    # A spread follows the mean, after a plus-minus sign that consoles garble in many ways.
+    texts = [re.split(r"\s*(?:\+/?-|[^\x00-\x7f\u2019]|\?)", required(*at))[0] for at in zip(rows, names, strict=True)]
+    plain = (text for text in texts if not _AMBIGUOUS.fullmatch(text))
+    marks = {found[1] for text in plain if (found := re.search(r"([.,])\d*$", text)) and text.count(found[1]) == 1}
+    if not marks and all(row.has_points for row in rows) and not any("," in text for text in texts):
+        marks = {"."}
+    # Where both arms are in the file and every value has the mark, either reading gives the same ratios.
+    if not marks and all(map(_AMBIGUOUS.fullmatch, texts)) and len({row.cells.get("arm") for row in rows}) > 1:
+        marks = {text[-4] for text in texts}
+    mark = marks.pop() if len(marks) == 1 else None
+    return [positive(*at, mark) for at in zip(rows, names, texts, strict=True)]

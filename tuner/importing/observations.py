@@ -1,0 +1,37 @@
+"""What a file says, whatever its format: speeds of a model at a batch under an arm."""
+
+import re
+from typing import NamedTuple
+
+from search_spaces.errors import InputError
+
+SWEEP_ARMS = ("mmvq", "mmq")
+BUILD_ARMS = ("shipped", "tuned")
+
+
+class Observation(NamedTuple):
+    device: str
+    model: str
+    quant: str
+    # The test and the flags that two observations must share to be compared.
+    setup: tuple[tuple[str, str], ...]
+    batch: int
+    # Empty where the file does not say.
+    arm: str
+    # One for each repetition.
+    tokens_per_s: tuple[float, ...]
+    # Why it says nothing about one type's cutoff, if it does not.
+    unfit: str = ""
+    fell_back: bool = False
+    revision: str = ""
+    date: str = ""
+
+
+def arm_named(name: str, where: str = "") -> str:
+    if name.strip().lower() not in SWEEP_ARMS + BUILD_ARMS:
+        raise InputError(f"{where}there is no arm {name!r}; choose from {', '.join(SWEEP_ARMS + BUILD_ARMS)}")
+    return name.strip().lower()
+
+
+def without_folders(path: str) -> str:
+    return re.sub(r"(?i)(-\d{5}-of-\d{5})?\.gguf$", "", re.split(r"[/\\]", path)[-1])

@@ -1,0 +1,67 @@
+"""Match a device's observations across arms: mmvq with mmq, and shipped with tuned."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tuner.importing.observations import BUILD_ARMS, SWEEP_ARMS, Observation
+
+MAX_VECTOR_BATCH = 8
+FELL_BACK = "the run fell back to the CPU, whatever its backend column says"
+
+
+class Pair(NamedTuple):
+    model: str
+    quant: str
+    batch: int
+    # The repetitions of each of the two arms.
+    tokens_per_s: dict[str, list[float]]
+
+
+class _Test(NamedTuple):
+    model: str
+    quant: str
+    setup: tuple[tuple[str, str], ...]
+    batch: int
+    arms: tuple[str, str]
+
+
+def pair_up(observations: Sequence[Observation]) -> tuple[list[Pair], list[str]]:
+    """The pairs, and notes on what was left out."""
+    tests: defaultdict[_Test, list[Observation]] = defaultdict(list)
+    unused: Counter[str] = Counter()
+    spelling: dict[str, str] = {}
+    for each in observations:
+        if reason := _why_unused(each):
+            unused[reason] += 1
+        else:
+            model = spelling.setdefault(each.model.lower(), each.model)
+            arms = SWEEP_ARMS if each.arm in SWEEP_ARMS else BUILD_ARMS
+            tests[_Test(model, each.quant, each.setup, each.batch, arms)].append(each)
+
+    whole = {}
+    for test, found in sorted(tests.items()):
+        speeds = {arm: [s for each in found if each.arm == arm for s in each.tokens_per_s] for arm in test.arms}
+        if missing := [arm for arm in test.arms if not speeds[arm]]:
+            unused[f"no {missing[0]} result has the same model, test and flags (add one with --arm {missing[0]})"] += (
+                len(found)
+            )
+        else:
+            whole[test] = speeds
+    pairs = [Pair(_label(test, list(whole)), test.quant, test.batch, speeds) for test, speeds in whole.items()]
+    return pairs, [f"{count} of {len(observations)} results not used: {why}." for why, count in unused.items()]
+
+
+def _why_unused(each: Observation) -> str:
+    if each.fell_back:
+        return FELL_BACK
+    if each.arm not in SWEEP_ARMS:
+        return ""
+    return each.unfit or (f"mmvq takes no batch above {MAX_VECTOR_BATCH}" if each.batch > MAX_VECTOR_BATCH else "")
+
+
+def _label(test: _Test, tests: Sequence[_Test]) -> str:
+    """The model's name, with whatever tells this setup from its others."""
+    others = [dict(each.setup) for each in tests if (each.model, each.arms) == (test.model, test.arms)]
+    differing = [(name, value) for name, value in test.setup if any(other.get(name) != value for other in others)]
+    return " ".join([test.model, *(value if name == "test" else f"{name}={value}" for name, value in differing)])

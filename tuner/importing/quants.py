@@ -1,0 +1,35 @@
+"""Whether a model's weights are of one type, and of which."""
+
+import re
+
+from search_spaces.weight_types import WEIGHT_TYPES
+
+MIXTURE = "the model mixes weight types (make one with `llama-quantize --pure`)"
+_QUANT = re.compile(r"(?<![A-Z0-9])(?:[IT]?Q\d_[A-Z0-9]+(?:_(?:XL|[SML]))?|(?:MX|NV)FP4|B?F16|F32)(?![A-Z0-9])", re.I)
+_BLEND = re.compile(r"\b(Small|Medium|Large|mix)\b", re.IGNORECASE)
+# Norms are F32 in every model, and markdown rounds sizes to three digits.
+_SIZE_TOLERANCE = 0.01
+
+
+def quant_in(text: str) -> str:
+    names = _QUANT.findall(text)
+    return str(names[-1]).upper() if names else ""
+
+
+def without_quant(model: str, quant: str) -> str:
+    """The name that a model's builds share. A suffix such as _M stays, with its type, to tell mixtures apart."""
+    return re.sub(rf"(?i)[-_. ]{re.escape(quant)}$", "", model) if quant else model
+
+
+def why_unfit(quant: str, label: str = "", bits_per_weight: float | None = None) -> str:
+    """llama-bench calls a pure Q4_K model `Q4_K - Medium` too, so the size decides where it is known."""
+    if quant not in WEIGHT_TYPES:
+        return MIXTURE
+    block = WEIGHT_TYPES[quant]
+    if block.block_values == 1:
+        return "the model is not quantized"
+    if re.search(r"moe|\dx\d+(\.\d+)?B|[.-]A\d+(\.\d+)?B", label, re.IGNORECASE):
+        return "the model has experts, which follow another cutoff"
+    if bits_per_weight is None:
+        return MIXTURE if _BLEND.search(label) else ""
+    return MIXTURE if abs(bits_per_weight * block.block_values / block.block_bytes / 8 - 1) > _SIZE_TOLERANCE else ""

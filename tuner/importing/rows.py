@@ -1,0 +1,136 @@
+"""Rows of named cells from JSON, JSON lines, SQL, markdown and delimited text, told apart by their content."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from search_spaces.errors import InputError
+
+TIDY_COLUMNS = ("device", "model", "quant", "batch", "arm", "tokens_per_s")
+_SPEEDS = {"avg_ts", "t_s", "tokens_per_s"}
+_KNOWN = {*TIDY_COLUMNS, *_SPEEDS, "model_type", "n_prompt", "n_gen", "test"}
+_OBJECT = re.compile(r'\{\s*"')
+_INSERT = re.compile(r'^\s*INSERT\s+INTO\s+["`]?(?:llama_bench|test)\b["`]?', re.IGNORECASE | re.MULTILINE)
+_VALUE = r"'(?:[^']|'')*'|[^\s,()']+"
+_COLUMNS = re.compile(r"\s*\(([^()]*)\)\s*VALUES", re.IGNORECASE)
+_TUPLE = re.compile(rf"\s*\(((?:\s*(?>{_VALUE})\s*,?)*+)\)\s*(,?)")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, str]
+    # Whether a point is known to be the decimal mark, so that 1.234 is not a thousand and more.
+    has_points: bool = True
+
+
+def read_rows(text: str) -> list[Row]:
+    rows = [*_sql(text), *_json(text), *_tables(text)]
+    if not rows:
+        raise InputError(
+            "it is not a bundle and holds no results; "
+            f"give llama-bench's output, or a table with {', '.join(TIDY_COLUMNS)}"
+        )
+    return sorted(rows, key=lambda row: row.line)
+
+
+def _name(heading: str) -> str:
+    name = "_".join(re.findall(r"[a-z0-9]+", heading.lower()))
+    return "tokens_per_s" if name in ("tokens_s", "tokenspers", "tokens_per_second") else name
+
+
+def _row(line: int, names: Sequence[str], cells: Sequence[str], has_points: bool = True) -> Row:
+    if twice := [name for name in names if name in _KNOWN and names.count(name) > 1]:
+        raise InputError(f"line {line} has two columns named {twice[0]}; remove one")
+    if any(cell.strip() for cell in cells[len(names) :]) or len(cells) < len("\0".join(names).rstrip("\0").split("\0")):
+        raise InputError(
+            f"line {line} has {len(cells)} cells under {len(names)} headings; "
+            "complete or remove it, and quote any value that holds the separator"
+        )
+    return Row(line, {name: " ".join(cell.split()) for name, cell in zip(names, cells, strict=False)}, has_points)
+
+
+def _json(text: str) -> Iterator[Row]:
+    """Each object is read alone, so that log lines between them and an array left open by a crash do no harm."""
+    decoder, end, line, counted = json.JSONDecoder(), 0, 1, 0
+    while found := _OBJECT.search(text, end):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        try:
+            record, end = decoder.raw_decode(text, found.start())
+        except (ValueError, RecursionError):
+            if re.search(r'"(build_commit|model_type|avg_ts|tokens_per_s)"', text[counted : counted + 2000], re.I):
+                raise InputError(f"the JSON record on line {line} is cut short or damaged; mend or remove it") from None
+            end = found.end()
+            continue
+        names = [_name(key) for key in record]
+        if _SPEEDS.intersection(names) or "model_type" in names:
+            yield _row(line, names, [_cell(value) for value in record.values()])
+        else:
+            end = found.end()  # The records may lie inside it.
+
+
+def _cell(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+
+
+def _sql(text: str) -> Iterator[Row]:
+    """INSERT statements are taken apart as text. Nothing is executed."""
+    for insert in _INSERT.finditer(text):
+        line = text.count("\n", 0, insert.end()) + 1
+        columns = _COLUMNS.match(text, insert.end())
+        position, more = columns.end() if columns else 0, True
+        while more:
+            if not columns or not (values := _TUPLE.match(text, position)):
+                raise InputError(
+                    f"the INSERT on line {line} is not as `llama-bench -o sql` writes it; mend or remove it"
+                )
+            cells = ["" if each.upper() == "NULL" else each for each in re.findall(_VALUE, values[1])]
+            names = [_name(each) for each in columns[1].split(",")]
+            yield _row(line, names, [cell.strip("'").replace("''", "'") for cell in cells])
+            position, more = values.end(), bool(values[2])
+
+
+def _tables(text: str) -> Iterator[Row]:
+    """Markdown and delimited text. A heading holds until the next, and lines that are no rows are passed over."""
+    names: list[str] = []
+    separator = ""
+    for number, line in enumerate(text.split("\n"), 1):
+        if heading := _heading(line):
+            separator, names = heading
+        elif names and not line.lstrip().startswith("#"):
+            cells = _split(line, separator)
+            filled = [cell for cell in cells if cell.strip().strip(":-")]
+            if separator == "|" and filled and not re.search(r"\d", "".join(filled)) and len(cells) != len(names):
+                names = []  # Another tool's table begins.
+            elif separator == "|" and len(cells) != len(names) and not _is_result(line, names):
+                continue
+            elif len(filled) > 1 and (len(cells) >= len(names) / 2 or line.startswith('"')) and not _is_log(line):
+                yield _row(number, names, cells, separator in ",|")
+
+
+def _is_result(line: str, names: Sequence[str]) -> bool:
+    return "t_s" not in names or re.search(r"\|\s*(pp|tg) ?\d|\d [GM]iB\s*\|", line, re.IGNORECASE) is not None
+
+
+def _is_log(line: str) -> bool:
+    return re.match(r"\s*(\w+|Device \d+): ", line) is not None
+
+
+def _heading(line: str) -> tuple[str, list[str]] | None:
+    if not re.search(r"model|quant", line, re.IGNORECASE) or _OBJECT.search(line) or _INSERT.match(line):
+        return None
+    for separator in "|\t;,":
+        names = [_name(cell) for cell in _split(line, separator)]
+        if len(_KNOWN.intersection(names)) >= 3 and (_SPEEDS.intersection(names) or "arm" in names):
+            return separator, names
+    return None
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator == "|":
+        return [cell.strip(' \t*`"') for cell in line.strip().removeprefix("|").removesuffix("|").split("|")]
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error as error:
+        raise InputError(f"a line cannot be read as CSV ({error}); remove it") from None

@@ -1,0 +1,127 @@
+"""Read every file, join it with what its device already has, decide, and only then store."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from db import bundle
+from db.imports import Imported, read_imports, save_imports
+from db.store import Store
+from search_spaces.errors import InputError
+from search_spaces.formats import from_data, to_data
+from search_spaces.profiles import profiles, short_name
+from search_spaces.results import Recording
+from search_spaces.table import Table
+from search_spaces.work import SHIPPED, show
+from tuner.deciding.decide import decide
+from tuner.importing.observations import Observation, arm_named
+from tuner.importing.reading import read_observations
+from tuner.importing.recording import decided
+from tuner.importing.text import read_bytes
+
+_XZ = b"\xfd7zXZ\x00"
+
+
+def import_files(
+    paths: Sequence[str | Path], *, device: str | None = None, arm: str | None = None, db: str | Path | None = None
+) -> list[str]:
+    """Store bundles, llama-bench's output and tidy tables, and say what became of each. If one is bad, none is stored.
+
+    `arm` says what llama-bench's files hold: mmvq, mmq, tuned, or by default shipped.
+    """
+    device, arm = " ".join((device or "").split()) or None, None if arm is None else arm_named(arm)
+    bundles: list[tuple[Path, Recording, Table]] = []
+    files: list[tuple[Path, list[Observation]]] = []
+    for path in map(Path, paths):
+        data = read_bytes(path)
+        if data.startswith(_XZ) or path.suffix == ".bundle":
+            recording = bundle.read_recording(path)
+            bundles.append((path, recording, decide(recording)))
+            continue
+        try:
+            files.append((path, read_observations(data, device, arm)))
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    with Store(db) as store:
+        before = read_imports(store.engine)
+        after = dict(before)
+        lines = [line for path, observations in files for line in _add(after, path, observations, arm)]
+        changed = {key: each for key, each in after.items() if each != before.get(key)}
+        devices = dict.fromkeys(each.device for each in changed.values())
+        runs = [decided(name, _joined(each for each in after.values() if each.device == name)) for name in devices]
+
+        lines += [_store_bundle(store, *each) for each in bundles]
+        for recording, table in runs:
+            own = {key: each for key, each in changed.items() if each.device == table.device}
+            run = store.add_recording(_digest(list(own)), recording, table)
+            save_imports(store.engine, own)
+            lines += _summary(table, run)
+    return lines
+
+
+def _store_bundle(store: Store, path: Path, recording: Recording, table: Table) -> str:
+    key = hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+    known = store.find_run(key)
+    run = known or store.add_recording(key, recording, table)
+    return f"{path}: {table.device}, {'already ' if known else ''}stored as run {run}"
+
+
+def _add(imports: dict[str, Imported], path: Path, observations: Sequence[Observation], arm: str | None) -> list[str]:
+    """Add a file's share of each device. A file that comes again under another arm moves to that arm."""
+    names = [each.device for each in imports.values()]
+    by_device: dict[str, list[Observation]] = {}
+    for each in observations:
+        name = _known_as(each.device, {*names, *by_device})
+        by_device.setdefault(name, []).append(each._replace(device=name))
+
+    lines = []
+    for name, own in by_device.items():
+        key = _digest(sorted(each._replace(date="") for each in own))
+        known = imports.get(key)
+        file_arm = "" if own[0].arm else arm or (known.arm if known else SHIPPED.route)
+        arms = " and ".join(sorted({each.arm or file_arm for each in own}))
+        outcome = f"{len(own)} result{'s' * (len(own) > 1)} of {arms}"
+        if known and known.arm == file_arm:
+            outcome += ", already stored"
+        else:
+            imports[key] = Imported(name, file_arm, [to_data(each) for each in own])
+            outcome += f", no longer of {known.arm}" if known else " (no --arm was given)" * bool(file_arm and not arm)
+        lines.append(f"{path}: {name}, {outcome}" + "; FELL BACK TO THE CPU" * any(each.fell_back for each in own))
+    return lines
+
+
+def _known_as(name: str, known: set[str]) -> str:
+    """The name that the device already has, in another letter case or by way of its profile's key."""
+    same = [each for each in sorted(known) if each.lower() == name.lower()]
+    keyed = [
+        each
+        for each in known
+        if short_name(each) == short_name(name) and {each.lower(), name.lower()} & set(profiles())
+    ]
+    return same[0] if same else keyed[0] if len(keyed) == 1 else name
+
+
+def _joined(imports: Iterable[Imported]) -> list[Observation]:
+    """Rows that two files share, as when one is the other with more added, count once."""
+    joined: Counter[Observation] = Counter()
+    for each in imports:
+        own = (from_data(Observation, data, f"an import of {each.device}") for data in each.observations)
+        joined |= Counter(one._replace(arm=one.arm or each.arm) for one in own)
+    return list(joined.elements())
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).lower().encode()).hexdigest()[:32]
+
+
+def _summary(table: Table, run: int) -> list[str]:
+    rules = [
+        f"{rule.gate} {rule.type}: {show(rule.value)}, {rule.verdict}"
+        + (f" from {show(rule.shipped)}, gain {rule.gain:.3f}" if rule.verdict == "changed" else "")
+        for rule in table.rules
+    ]
+    heading = f"{table.device}: stored as run {run}; see `gatetune report {short_name(table.device)}@{run}`"
+    return [heading, *(f"  {line}" for line in (*rules, *table.notes))]

@@ -1,0 +1,44 @@
+"""A file's text, in whichever encoding and line ends it was saved."""
+
+import codecs
+import re
+import unicodedata
+from pathlib import Path
+
+from search_spaces.errors import InputError
+
+MAX_BYTES = 64 << 20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+def read_bytes(path: Path) -> bytes:
+    """The file's bytes, or one more than `MAX_BYTES` of them."""
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def decode(data: bytes) -> str:
+    if len(data) > MAX_BYTES:
+        raise InputError(f"it is over {MAX_BYTES >> 20} MiB; import only the results")
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")
+    if "\0" in text:
+        raise InputError("it is not text; save it as CSV, or give llama-bench's own output")
+    text = unicodedata.normalize("NFKC", text)
+    return re.sub(r"\r+\n|\r", "\n", _COLOUR.sub("", text).replace("\ufeff", "").replace("\x1a", ""))
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a mark, UTF-16 shows in the zero half of each ASCII character.
+    head = data[:200]
+    for name, halves in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
+        if halves.count(0) > len(head) / 3:
+            return name
+    return "utf-8"
