@@ -9,6 +9,7 @@ from db.summaries import Summary, summarize_recording, summarize_run
 from search_spaces.comparison import Comparison, Swap
 from search_spaces.errors import InputError
 from search_spaces.profiles import short_name
+from tuner.collector import collector_paused
 from tuner.results import Found, find_all
 from tuner.swapping import swap, times_under, weights_gb_s
 
@@ -16,6 +17,7 @@ from tuner.swapping import swap, times_under, weights_gb_s
 MAX_SAMPLED = 4
 
 
+@collector_paused()
 def compare(devices: Sequence[str], *, db: str | Path | None = None) -> Comparison:
     """Two or more tables side by side. A name is a device, a profile, or `DEVICE@RUN`."""
     with Store(db, create=False) as store:

@@ -16,6 +16,7 @@ from search_spaces.profiles import Profile, adreno_generation, is_called, profil
 from search_spaces.results import Recording
 from search_spaces.switches import KERNELS as SWITCH_KERNELS
 from search_spaces.table import Rule, Table
+from tuner.collector import collector_paused
 from tuner.related_runs import confirmed_by, with_cold_winners
 
 if TYPE_CHECKING:
@@ -37,7 +38,11 @@ def find(store: Store, name: str | None, driver: str | None = None, *, for_sourc
     With `for_source`, a card's runs of llama.cpp's own kernels go before later ones of other kernels, and a
     profile's shipped values will not do.
     """
-    runs = [run for run in store.runs() if driver in (None, run.driver)]
+    return _find(store, store.runs(), name, driver, for_source)
+
+
+def _find(store: Store, stored: Sequence[RunInfo], name: str | None, driver: str | None, for_source: bool) -> Found:
+    runs = [run for run in stored if driver in (None, run.driver)]
     if for_source:
         timed_source = {run.device for run in runs if run.kernels == "llama.cpp" and not adreno_generation(run.device)}
         runs = [run for run in runs if run.kernels == "llama.cpp" or run.device not in timed_source]
@@ -72,12 +77,14 @@ def find(store: Store, name: str | None, driver: str | None = None, *, for_sourc
     raise InputError(f"{missing}; run `gatetune tune`{f', or name one of {known}' if known else ''}")
 
 
+@collector_paused()
 def find_all(store: Store, names: Sequence[str], *, for_source: bool = False) -> list[Found]:
     """The named devices, or with no names every device in the database."""
+    runs = store.runs()
     # An Adreno's kernels are compiled by its driver, so each driver has a table of its own.
-    keys = dict.fromkeys((run.device, run.driver if adreno_generation(run.device) else None) for run in store.runs())
+    keys = dict.fromkeys((run.device, run.driver if adreno_generation(run.device) else None) for run in runs)
     asked: list[tuple[str, str | None]] = [(name, None) for name in names] or list(keys)
-    found = [find(store, *key, for_source=for_source) for key in asked] or [find(store, None)]
+    found = [_find(store, runs, *key, for_source) for key in asked] or [find(store, None)]
     return list({(each.table.device, each.run): each for each in found}.values())
 
 
