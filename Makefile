@@ -16,7 +16,7 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
 test-slow: .venv/.build
-	$(BIN)/pytest -q -m slow $(ARGS)
+	$(BIN)/pytest -q -m slow -n 2 --dist loadfile $(ARGS)
 
 test-matrix: .venv/.build
 	$(BIN)/pytest -q -m matrix $(ARGS)

@@ -34,6 +34,7 @@ class RunInfo(NamedTuple):
     device: str
     driver: str
     kernels: str
+    origin: str
     is_finished: bool
 
 
@@ -81,7 +82,7 @@ class Store:
         """Oldest first."""
         driver, kernels = (RunRow.subject[key].as_string() for key in ("driver", "kernels"))
         finished = RunRow.decided.is_not(None) | sa.exists().where(VerificationRow.run_id == RunRow.id)
-        query = sa.select(RunRow.id, RunRow.device, driver, kernels, finished).order_by(RunRow.id)
+        query = sa.select(RunRow.id, RunRow.device, driver, kernels, RunRow.origin, finished).order_by(RunRow.id)
         with self.engine.connect() as connection:
             return [RunInfo(*row) for row in connection.execute(query)]
 

@@ -170,7 +170,7 @@ def _gains(table: Table) -> Iterator[Group]:
             for each in summaries
         ]  # fmt: skip
         title = "Gain in the timed ops by model and batch, as a geometric mean over types"
-        title = "Gain by model and batch" if table.switches else title
+        title = "Gain by model and batch" if table.switches or table.origin == "imported" else title
         yield section(title, grid(["model", *map(str, batches), "all", "worst"], rows, right=1))
 
 

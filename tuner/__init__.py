@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from search_spaces.errors import GatetuneError, InputError
     from search_spaces.table import Rule, Table
+    from tuner.comparing import compare
     from tuner.exporting import export
+    from tuner.importing import import_files
     from tuner.progress import Listener
-    from tuner.results import import_files, load_table, samples
+    from tuner.results import load_table, samples
     from tuner.tuning import build, tune
     from tuner.verifying import verify
 
@@ -19,6 +21,7 @@ __all__ = [
     "Rule",
     "Table",
     "build",
+    "compare",
     "export",
     "import_files",
     "load_table",
@@ -32,7 +35,9 @@ _HOMES = {
     "search_spaces.table": ("Rule", "Table"),
     "tuner.exporting": ("export",),
     "tuner.progress": ("Listener",),
-    "tuner.results": ("import_files", "load_table", "samples"),
+    "tuner.comparing": ("compare",),
+    "tuner.importing": ("import_files",),
+    "tuner.results": ("load_table", "samples"),
     "tuner.tuning": ("build", "tune"),
     "tuner.verifying": ("verify",),
 }

@@ -1,5 +1,6 @@
 """The command line. Each command parses, calls one function and prints; its imports wait until it runs."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -10,7 +11,11 @@ import typer
 from search_spaces.errors import GatetuneError, InputError
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from rich.console import RenderableType
+
+    from search_spaces.table import Table
 
 app = typer.Typer(
     help="Time a device's real GPU kernels and write the tables that choose between them.",
@@ -38,6 +43,15 @@ Models = Annotated[
 AllVariants = Annotated[
     bool, typer.Option("--all-variants", help="Every mmvq geometry, with and without prefetch: 31 builds, not 13.")
 ]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page with plots.")]
+
+
+def _write_page(path: Path | None, tables: "Sequence[Table]") -> None:
+    if path:
+        from reports.html import page
+        from tuner.exporting import write_whole
+
+        write_whole(path, page(tables).encode(errors="replace"))
 
 
 def _show(renderable: "RenderableType") -> None:
@@ -178,6 +192,7 @@ def verify(
 @app.command()
 def report(
     device: Annotated[str | None, typer.Argument(help="DEVICE or DEVICE@RUN. Default: the latest run.")] = None,
+    html: Html = None,
     db: Db = None,
 ) -> None:
     """Show a device's rules, crossovers and gains."""
@@ -187,7 +202,23 @@ def report(
 
     with Store(db, create=False) as store:
         found = find(store, device)
+    _write_page(html, [found.table])
     _show(terminal.report(found.table, found.source))
+
+
+@app.command()
+def compare(
+    devices: Annotated[list[str], typer.Argument(help="Two or more of DEVICE or DEVICE@RUN.")],
+    html: Html = None,
+    db: Db = None,
+) -> None:
+    """Set devices, or runs of one device, side by side."""
+    from reports.comparison import comparison
+    from tuner import comparing
+
+    compared = comparing.compare(devices, db=db)
+    _write_page(html, compared.tables)
+    _show(comparison(compared))
 
 
 @app.command()
@@ -196,7 +227,8 @@ def export(
     format: Annotated[
         str,
         typer.Option(
-            metavar="F", help="header, patch, env, powershell, json, markdown, llama-bench, bundle or tuning-patch."
+            metavar="F",
+            help="header, patch, env, powershell, json, csv, markdown, llama-bench, bundle or tuning-patch.",
         ),
     ] = "header",
     source: Source = None,
@@ -219,18 +251,25 @@ def export(
 
 
 @app.command("import")
-def import_(files: Annotated[list[Path], typer.Argument(help="Bundles.")], db: Db = None) -> None:
+def import_(
+    files: Annotated[list[Path], typer.Argument(help="Bundles, llama-bench output, or tidy tables.")],
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="The device, where the files do not say.")] = None,
+    arm: Annotated[str | None, typer.Option(metavar="NAME", help="What they are: mmvq, mmq, shipped or tuned.")] = None,
+    db: Db = None,
+) -> None:
     """Store results that were measured elsewhere."""
     from reports.text import printable
-    from tuner.results import import_files
+    from tuner.importing import import_files
 
-    for line in import_files(files, db=db):
+    for line in import_files(files, device=device, arm=arm, db=db):
         typer.echo(printable(line))
 
 
 def main() -> None:
     # NumPy's idle threads would spin beside the kernels that a CPU is timing.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="gatetune")
     except GatetuneError as error:

@@ -12,6 +12,7 @@ from db.store import Store
 from reports import environment
 from reports.header import header
 from reports.markdown import markdown
+from reports.table_csv import tables_csv
 from reports.table_json import tables_json
 from search_spaces.errors import InputError
 from search_spaces.formats import packaged
@@ -21,7 +22,7 @@ from search_spaces.table import Table
 from tuner.progress import Listener
 from tuner.results import Found, find_all
 
-FORMATS = ("header", "patch", "env", "powershell", "json", "markdown", "llama-bench", "bundle", "tuning-patch")
+FORMATS = ("header", "patch", "env", "powershell", "json", "csv", "markdown", "llama-bench", "bundle", "tuning-patch")
 
 
 def export(
@@ -60,7 +61,7 @@ def export(
             return _environment(found[0].table, format)
         if format in ("bundle", "llama-bench"):
             return bundle.pack(found[0].recording(), found[0].table) if format == "bundle" else _raw_results(found[0])
-    write = {"header": header, "json": tables_json, "markdown": markdown}[format]
+    write = {"header": header, "json": tables_json, "csv": tables_csv, "markdown": markdown}[format]
     return write([each.table for each in found]).encode()
 
 

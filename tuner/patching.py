@@ -31,6 +31,11 @@ def patch(found: Sequence[Found], open_tree: Callable[[], Tree], force: bool, li
     ]
     others = [each.table for each in found if each not in cuda and each.table not in adrenos]
     if not cuda and not adrenos:
+        if others[0].origin == "imported":
+            raise InputError(
+                f"a patch needs mmvq and mmq results of a known architecture, which {others[0].device} lacks; "
+                "import those with a profile for --device, or export a header"
+            )
         remedy = "export it with --format env" if others[0].switches else "export it as a header"
         raise InputError(
             f"{others[0].device} was tuned on the {others[0].kernels} kernels, which say nothing about "
@@ -107,6 +112,8 @@ def require_same_kernels(table: Table, tree: Tree, other_remedy: str = "") -> No
 
 
 def _other_kernels(table: Table, tree: Tree, other_remedy: str) -> InputError:
+    if table.origin == "imported":
+        return InputError(f"{table.device}'s results were imported, so their source is unknown; tune it{other_remedy}")
     return InputError(
         f"{table.device} was tuned on other kernels (llama.cpp {table.revision}) than this tree's ({tree.revision}, "
         f"with any edits or applied patch); use --source to name that tree or to tune this one{other_remedy}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -55,8 +54,11 @@ def _find(store: Store, stored: Sequence[RunInfo], name: str | None, driver: str
     if number:
         matches = [run for run in matches if run.id == int(number)]
     if matches:
+        if device and not all(map(_has_no_rules, matches)):
+            matches = [run for run in matches if not _has_no_rules(run)]
         found = _from_run(store, max(matches, key=lambda run: (run.is_finished, run.id)))
-        return found if number else _beside_related(store, found, [run for run in matches if run.is_finished])
+        measured = [run for run in matches if run.is_finished and run.origin == "measured"]
+        return found if number else _beside_related(store, found, measured)
 
     packaged = sorted(bundle.MEASURED.glob("*.bundle"))
     for path in packaged if device and not number else ():
@@ -84,8 +86,17 @@ def find_all(store: Store, names: Sequence[str], *, for_source: bool = False) ->
     # An Adreno's kernels are compiled by its driver, so each driver has a table of its own.
     keys = dict.fromkeys((run.device, run.driver if adreno_generation(run.device) else None) for run in runs)
     asked: list[tuple[str, str | None]] = [(name, None) for name in names] or list(keys)
-    found = [_find(store, runs, *key, for_source) for key in asked] or [find(store, None)]
+    # An import with no rules must not stand in for a table that has some, the packaged ones included.
+    packaged = {path.stem for path in bundle.MEASURED.glob("*.bundle")}
+    with_rules = [run for run in runs if not (_has_no_rules(run) and short_name(run.device) in packaged)]
+    found = [_find(store, runs if "@" in name else with_rules, name, driver, for_source) for name, driver in asked]
+    found = found or [find(store, None)]
     return list({(each.table.device, each.run): each for each in found}.values())
+
+
+def _has_no_rules(run: RunInfo) -> bool:
+    """Whether the run is imported llama-bench output with no pair of routes in it."""
+    return run.origin == "imported" and run.kernels == SWITCH_KERNELS
 
 
 def _beside_related(store: Store, found: Found, runs: Sequence[RunInfo]) -> Found:
@@ -170,19 +181,3 @@ def samples(device: str | None = None, *, db: str | Path | None = None) -> pd.Da
     cases = pd.DataFrame(recording.cases).iloc[raw["case"]].reset_index(drop=True)
     timed = raw[["time_us", "device_us"]].assign(arm=[str(recording.arms[arm]) for arm in raw["arm"]])
     return pd.concat([raw[["round"]].merge(rounds, how="left"), cases, timed], axis=1)
-
-
-def import_files(paths: Sequence[Path], *, db: str | Path | None = None) -> list[str]:
-    """Store bundles, each as a run, and say what became of each. If one is bad, none is stored."""
-    from tuner.deciding.decide import decide
-
-    recordings = [bundle.read_recording(path) for path in paths]
-    tables = [decide(recording) for recording in recordings]
-    outcomes = []
-    with Store(db) as store:
-        for path, recording, table in zip(paths, recordings, tables, strict=True):
-            key = hashlib.sha256(path.read_bytes()).hexdigest()[:32]
-            known = store.find_run(key)
-            run = known or store.add_recording(key, recording, table)
-            outcomes.append(f"{path}: {table.device}, {'already ' if known else ''}stored as run {run}")
-    return outcomes

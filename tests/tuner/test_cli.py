@@ -151,3 +151,22 @@ def test_ctrl_c_exits_with_130_and_keeps_what_was_measured(tmp_path):
 def rounds_stored(path):
     with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as connection:
         return connection.execute("SELECT count(*) FROM gatetune_rounds").fetchone()[0]
+
+
+def test_imported_output_with_no_rules_is_reported_but_never_exported_in_place_of_a_table(gatetune, tmp_path):
+    rows = "| model | size | params | backend | test | t/s |\n|-|-|-|-|-|-|\n"
+    (tmp_path / "b.md").write_text(
+        f"{rows}| llama 8B Q4_0 | 4.21 GiB | 8.03 B | CUDA | tg128 | 250.00 ± 1.00 |\n", "utf-8"
+    )
+    before = gatetune("export", "h100").out
+    gatetune("import", tmp_path / "b.md", "--device", "h100", "--arm", "shipped")
+    assert "Origin: imported" in gatetune("report", "h100").out
+    assert gatetune("export", "h100").out == before
+
+
+def test_compare_and_report_write_a_page_and_export_writes_csv(gatetune, tmp_path):
+    assert "rtx-5090" in gatetune("compare", "dgx-spark", "rtx-5090", "--html", tmp_path / "both.html").out
+    gatetune("report", "adreno-840", "--html", tmp_path / "one.html")
+    assert "RTX 5090" in (tmp_path / "both.html").read_text("utf-8")
+    assert "lm_head_route" in (tmp_path / "one.html").read_text("utf-8")
+    assert "mmvq_nwarps,Q4_0" in gatetune("export", "h100", "--format", "csv").out
