@@ -3,8 +3,8 @@
 import time
 import warnings
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyopencl as cl
@@ -12,12 +12,18 @@ from numpy.typing import NDArray
 
 from kernels.devices import Device, opencl_handles
 from kernels.reference import Bytes
-from search_spaces.results import Conditions, Timing
+from search_spaces.results import Check, Conditions, Timing
 
 COLD_FACTOR = 4
 # NVIDIA's OpenCL reports 4 MB for a 60 MB cache, so no GPU is believed to have less than this.
 _LEAST_GPU_CACHE = 128 << 20
 _LEAST_CPU_CACHE = 32 << 20
+_MAX_KEPT_BYTES = 2 << 30
+# A timing repeats the op until it lasts about this long, so that waiting for the queue is a small part of it.
+_TIMING_US = 800.0
+_MAX_REPEATS = 32
+
+_Op = TypeVar("_Op")
 
 
 class BuildError(Exception):
@@ -34,6 +40,24 @@ class Call(NamedTuple):
     group_size: Sequence[int]
 
 
+def check_of_failure(failure: Exception) -> Check:
+    """What a failed build or a refused group size says of the arm. Any other failure is raised again."""
+    if isinstance(failure, BuildError):
+        return Check("crashed", detail=f"it does not compile: {failure}")
+    refusals = cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE
+    if isinstance(failure, cl.Error) and failure.code in refusals:
+        return Check("ineligible", detail="the device does not allow this group size")
+    raise failure
+
+
+def time_each(ops: Sequence[_Op], run: Callable[[_Op, int], Timing]) -> list[Timing]:
+    """Time every op with the same number of repeats."""
+    # The first runs once more beforehand, or it alone would pay for waking the device.
+    once = run(ops[0], 1)
+    repeats = int(np.clip(_TIMING_US / once.time_us, 1, _MAX_REPEATS))
+    return [run(op, repeats) for op in ops]
+
+
 class Queue:
     def __init__(self, device: Device) -> None:
         self.handle = opencl_handles()[device.index]
@@ -47,6 +71,8 @@ class Queue:
             device.cache_bytes, _LEAST_GPU_CACHE if device.is_gpu and not shares_memory else _LEAST_CPU_CACHE
         )
         self.cold_bytes: int = min(COLD_FACTOR * self.cache_bytes, self.handle.max_mem_alloc_size * 3 // 4)
+        # The most memory that a bench keeps in cold copies of its inputs.
+        self.kept_bytes: int = min(_MAX_KEPT_BYTES, self.handle.global_mem_size // 4)
         self.alignment: int = max(self.handle.mem_base_addr_align // 8, 256)
         self._python_us = self._python_cost_us()
 

@@ -14,10 +14,9 @@ from kernels.adreno.copies import Copies
 from kernels.adreno.features import Features
 from kernels.adreno.launches import MAX_SPLIT, Choice, Image, Kernel, compile_options, group_size, launches_of, refusal
 from kernels.adreno.packing import Planes, pack
-from kernels.declared.bench import MAX_REPEATS, TIMING_US
 from kernels.devices import Device
 from kernels.llama.source import Tree
-from kernels.opencl_queue import BuildError, Call, Queue
+from kernels.opencl_queue import BuildError, Call, Queue, check_of_failure, time_each
 from kernels.reference import GUARD_BYTES, POISON, Bytes, Expected, fault_of, gguf_dequantizer, random_blocks
 from search_spaces.results import Check, Conditions, Timing
 from search_spaces.space import Space
@@ -62,12 +61,8 @@ class AdrenoBench:
             self._queue.write(buffer, np.full(buffer.size, POISON, np.uint8))
         try:
             calls, _ = self._run(choice, case, 1, cold=False)
-        except BuildError as failure:
-            return Check("crashed", detail=f"it does not compile: {failure}")
-        except cl.Error as failure:
-            if failure.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE):
-                return Check("ineligible", detail="the device does not allow this group size")
-            raise
+        except (BuildError, cl.Error) as failure:
+            return check_of_failure(failure)
 
         output, guard = np.split(self._queue.read(y, y.size), [case.rows * _FLOAT_BYTES])
         spare = self._queue.read(partial, partial.size)[choice.split * case.rows * _FLOAT_BYTES :]
@@ -78,10 +73,7 @@ class AdrenoBench:
 
     def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:
         choices = [self._choice(arm, case) for arm in arms]
-        # The first arm runs once more beforehand, or it alone would pay for waking the device.
-        _, once = self._run(choices[0], case, 1, cold=True)
-        repeats = int(np.clip(TIMING_US / once.time_us, 1, MAX_REPEATS))
-        return [self._run(choice, case, repeats, cold=True)[1] for choice in choices]
+        return time_each(choices, lambda choice, repeats: self._run(choice, case, repeats, cold=True)[1])
 
     def telemetry(self) -> dict[str, float]:
         return {}

@@ -11,15 +11,13 @@ from kernels.opencl_queue import Queue
 
 Buffers = dict[str, Any]
 
-_MAX_KEPT_BYTES = 2 << 30
-
 
 class Copies:
     """Copies of the matrices that were used last, as many as a quarter of the device's memory holds."""
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
-        self._limit = min(_MAX_KEPT_BYTES, queue.handle.global_mem_size // 4)
+        self._limit = queue.kept_bytes
         self._rings: OrderedDict[Hashable, deque[Buffers]] = OrderedDict()
 
     def take(self, key: Hashable, planes: Callable[[], Planes], count: int, *, cold: bool) -> list[Buffers]:

@@ -12,16 +12,12 @@ from numpy.typing import NDArray
 
 from kernels.declared.ring import Rings
 from kernels.devices import Device
-from kernels.opencl_queue import BuildError, Call, Queue
+from kernels.opencl_queue import BuildError, Call, Queue, check_of_failure, time_each
 from kernels.reference import GUARD_BYTES, POISON, Expected, fault_of
 from search_spaces.errors import GatetuneError
 from search_spaces.results import Check, Conditions, Timing
 from search_spaces.space_file import Launch, SpaceFile
 from search_spaces.work import Arm, Case
-
-# A timing repeats the op until it lasts about this long, so that waiting for the queue is a small part of it.
-TIMING_US = 800.0
-MAX_REPEATS = 32
 
 
 @dataclass
@@ -58,12 +54,8 @@ class DeclaredBench:
         buffers = loaded.buffers | self._rings.of(loaded.cold).take()
         try:
             self._queue.run(self._calls(launches, buffers))
-        except BuildError as failure:
-            return Check("crashed", detail=f"it does not compile: {failure}")
-        except cl.Error as failure:
-            if failure.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE):
-                return Check("ineligible", detail="the device does not allow this group size")
-            raise
+        except (BuildError, cl.Error) as failure:
+            return check_of_failure(failure)
 
         worst, faults = 0.0, []
         for name, buffer in loaded.buffers.items():
@@ -84,11 +76,7 @@ class DeclaredBench:
             copies = [loaded.buffers | ring.take() for _ in range(repeats)]
             return self._queue.run([call for buffers in copies for call in self._calls(launches, buffers)], repeats)
 
-        launches = [self._launches(arm, case)[1] for arm in arms]
-        # The first arm runs once more beforehand, or it alone would pay for waking the device.
-        once = run(launches[0], 1)
-        repeats = int(np.clip(TIMING_US / once.time_us, 1, MAX_REPEATS))
-        return [run(each, repeats) for each in launches]
+        return time_each([self._launches(arm, case)[1] for arm in arms], run)
 
     def telemetry(self) -> dict[str, float]:
         return {}

@@ -15,7 +15,6 @@ Arrays = Mapping[str, NDArray[Any]]
 
 # A ring is filled by copying at most this much of its start, again and again.
 _SEED_BYTES = 4 << 20
-_MAX_KEPT_BYTES = 2 << 30
 
 
 class Ring:
@@ -54,7 +53,7 @@ class Rings:
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
-        self._limit = min(_MAX_KEPT_BYTES, queue.handle.global_mem_size // 4)
+        self._limit = queue.kept_bytes
         self._arrays: dict[tuple[int, int], NDArray[Any]] = {}
         self._rings: OrderedDict[tuple[int, ...], Ring] = OrderedDict()
 
