@@ -26,7 +26,7 @@ from kernels.llama.source import open_tree
 from kernels.llama.toolkit import Cublas, find_program
 from kernels.worker import Worker
 from search_spaces.results import Check
-from search_spaces.work import SHIPPED, Case
+from search_spaces.work import EXPERT_OPS, SHIPPED, Case
 from tuner.console import ConsoleListener
 from tuner.results import load_table
 
@@ -43,7 +43,7 @@ def odd_cases(types: Sequence[str]) -> tuple[Case, ...]:
         for case in (
             *(Case("matmul", name, rows, cols, batch) for batch in range(1, 9)),
             *(Case(op, name, rows, cols, 1) for op in ("matmul_add", "glu")),
-            *(Case(op, name, rows, cols, batch, 4, 2) for op in ("expert_glu", "expert_matmul") for batch in (1, 3, 8)),
+            *(Case(op, name, rows, cols, batch, 4, 2) for op in EXPERT_OPS for batch in (1, 3, 8)),
         )
     )
 
