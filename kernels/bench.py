@@ -38,6 +38,10 @@ class Job:
     ragged: dict[str, tuple[Case, ...]] = field(default_factory=dict)
     # Called in the worker process, so it must pickle.
     open_bench: Callable[[], Bench]
+    # For kernels that are compiled arm by arm: compiles what these need, in parallel, and returns once it has.
+    compile: Callable[[Sequence[tuple[Arm, Case]]], None] | None = None
+    # Whether the kernels' constraints let the arm run the case. An arm that can run none is never tried.
+    allows: Callable[[Arm, Case], bool] | None = None
     timeout_s: float = 60.0
     # The pauses after which a round is repeated when shipped has drifted.
     cool_downs_s: tuple[float, ...] = (0.25, 1.0)
