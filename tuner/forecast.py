@@ -1,7 +1,7 @@
 """What each model would gain if each case ran a given path."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from search_spaces.results import Stage
+from search_spaces.work import SHIPPED, Arm, Case
 from tuner.evidence import CaseEvidence, Evidence
 from tuner.stats import Estimate, noise_of, sum_of_parts, trimmed_estimate
 
@@ -54,12 +55,14 @@ class Forecast:
     exact: bool
 
     @classmethod
-    def of(cls, cards: Sequence[Evidence], stages: Sequence[Stage], batch: int | None = None) -> "Forecast":
-        """The cards' cases, or those of one batch, as the rounds of the given stages saw them."""
+    def of(
+        cls, cards: Sequence[Evidence], stages: Sequence[Stage], only: Mapping[Case, Sequence[Arm]] | None = None
+    ) -> "Forecast":
+        """The cards' cases as the rounds of the given stages saw them. `only` leaves out other cases and arms."""
         cases: list[CaseEvidence] = []
         noises, times_us = [], {}
         for card in cards:
-            chosen = [each for each in card.cases.values() if batch in (None, each.case.batch)]
+            chosen = [each for each in card.cases.values() if only is None or each.case in only]
             index = {each.case: len(cases) + offset for offset, each in enumerate(chosen)}
             noises += [noise_of([each.rounds(each.shipped_path, stages) for each in chosen])] * len(chosen)
             cases += chosen
@@ -78,9 +81,10 @@ class Forecast:
         table = np.zeros((len(cases), max(map(len, numbers)) + 1, 4))
         table[:, :, 2] = math.inf
         for row, each in enumerate(cases):
-            for path, number in numbers[row].items():
+            arms = each.checks if only is None else (SHIPPED, *only[each.case])
+            for path in {each.checks[arm].path for arm in arms if arm in each.checks}:
                 if values := each.rounds(path, stages):
-                    table[row, number] = *trimmed_estimate(values, noises[row]), len(values)
+                    table[row, numbers[row][path]] = *trimmed_estimate(values, noises[row]), len(values)
         self_log_ratio = table[:, SHIPPED_PATH, 0].copy()
         table[:, SHIPPED_PATH] = 0, 0, math.inf, 1 << 30
         totals = weights.sum(axis=1)

@@ -59,10 +59,10 @@ def run_job(
     rng = random.Random(f"{options.seed} {writer.rounds}")
     searches = {
         name: Search(
-            job.space,
+            job,
             Meter(bench, evidence[name], partial(store.recording, run, name), writer, rng, job.cool_downs_s, sleep),
-            job.ragged.get(name, ()),
             options,
+            has_budget=budget_s is not None,
         )
         for name in in_ggml_order(use.case.type for use in job.workload)
     }
@@ -70,10 +70,11 @@ def run_job(
     sizes = {name: search.steps * len(evidence[name].cases) for name, search in searches.items()}
     # A type that another worker is still busy with goes to the back, until it ends or that worker dies.
     waiting, put_off = deque(searches), 0
+    listener.advance("Tuning", 0, sum(sizes.values()))
     while waiting:
         name, now, left = waiting[0], time.monotonic(), sum(sizes[each] for each in waiting)
 
-        def step(steps: int, left: int = left, cases: int = len(evidence[name].cases)) -> None:
+        def step(steps: float, left: int = left, cases: int = len(evidence[name].cases)) -> None:
             listener.advance("Tuning", sum(sizes.values()) - left + steps * cases, sum(sizes.values()))
 
         study = f"{job.subject.device}/{'+'.join(searches[name].arms.routes)}/{name}/run-{run}"

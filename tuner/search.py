@@ -9,27 +9,36 @@ from itertools import chain
 import optuna
 
 from db.store import Store
-from search_spaces.space import Space
+from kernels.bench import Job
 from search_spaces.work import SHIPPED, Arm, Case, Value
 from tuner.arms import Arms
+from tuner.compiling import LONG_WAVE, SHORT_WAVE, Compiler
 from tuner.deciding.decide import board_of
 from tuner.deciding.judge import judge, paths_to_time
 from tuner.deciding.plans import Board, Plan, Policy
 from tuner.deciding.propose import Proposer
 from tuner.evidence import CHOOSING, JUDGING
 from tuner.measure import Meter
-from tuner.study import Study
+from tuner.study import Claim, Study
 from tuner.trials import Effort, Result, Trials
 
-# Spaces up to this size are enumerated. Larger ones get this many trials when there is no budget.
-SMALL_SPACE = 64
-# Finalists are timed until their gains are known to this standard error.
-_CLOSE_ENOUGH = 0.003
+# Spaces of up to so many arms are enumerated. Larger ones are sampled.
+LISTED, LISTED_UNDER_BUDGET = 512, 64
+# How many arms are sampled when there is no budget.
+SAMPLED = 256
+# A sampler repeats itself and suggests forbidden arms, so it may ask this often for each arm that is wanted.
+_ASKS_PER_ARM = 4
+# So many finalists are timed, until their gains are known to this standard error.
+_FINALISTS, _CLOSE_ENOUGH = 3, 0.003
+# For each this many arms that were tried, the finals get as many finalists and rounds again.
+_CROWD = 80
 _FRESH_STEP = 3
 # A switch that gains this much over all tests, some of which it may not reach, is tried with the others.
 _WINNER = 1.003
 # What the finals and the fresh rounds weigh in the progress bar, in trials.
 CLOSING_STEPS = 8
+
+Step = Callable[[float], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,19 +53,24 @@ class SearchOptions:
 class Search:
     """Every stage works out from the evidence what is still to do, so a second call resumes the first."""
 
-    def __init__(self, space: Space, meter: Meter, ragged: Sequence[Case], options: SearchOptions) -> None:
-        self._space, self._meter, self._options = space, meter, options
+    def __init__(self, job: Job, meter: Meter, options: SearchOptions, *, has_budget: bool) -> None:
+        self._space, self._meter, self._options = job.space, meter, options
         self._evidence = meter.evidence
-        self.arms = Arms(space, list(self._evidence.cases))
+        cases = list(self._evidence.cases)
+        ragged = job.ragged.get(cases[0].type, ())
+        self.arms = Arms(job.space, cases, job.allows)
+        self._compiler = Compiler(job, self.arms, [*cases, *ragged])
         self._trials = Trials(meter, self.arms, ragged, options.effort, options.policy)
-        self._sampled = options.sampler is not None or (self.arms.count() > SMALL_SPACE and options.effort.prunes)
-        if space.switches:
+        self._count, self._has_budget = self.arms.count(), has_budget
+        is_large = self._count > (LISTED_UNDER_BUDGET if has_budget else LISTED)
+        self._sampled = options.sampler is not None or (is_large and options.effort.prunes)
+        if job.space.switches:
             self._listed, self._sampled = self.arms.singles(), False
         else:
             self._listed = self.arms.plain() if self._sampled else self.arms.every()
-        self.steps = (SMALL_SPACE if self._sampled else len(self._listed)) + CLOSING_STEPS
+        self.steps = (min(self._count, SAMPLED) if self._sampled else len(self._listed)) + CLOSING_STEPS
 
-    def run(self, store: Store, name: str, deadline: float, step: Callable[[int], None]) -> bool:
+    def run(self, store: Store, name: str, deadline: float, step: Step) -> bool:
         """Do all that no other worker is doing, and say whether the type is finished.
 
         `deadline`, on the monotonic clock, ends the trials; what they found is still timed to the end.
@@ -75,7 +89,7 @@ class Search:
                 if not is_ours:
                     return False
                 self._meter.catch_up()
-                self._run_finals()
+                self._run_finals(_sound(study))
                 step(self.steps - CLOSING_STEPS // 2)
                 self._run_fresh_rounds()
         step(self.steps)
@@ -83,30 +97,57 @@ class Search:
 
     def _time_shipped(self) -> bool:
         cases = self._evidence.cases
+        self._compiler.compile([SHIPPED])
         sound = all(self._meter.check(SHIPPED, case).status == "ok" for case in cases)
         self._meter.commit()
         if sound and not self._evidence.is_usable:
             self._meter.run_round(dict.fromkeys(cases, ()), "search")
         return self._evidence.is_usable
 
-    def _run_trials(self, study: Study, deadline: float, step: Callable[[int], None]) -> bool:
+    def _run_trials(self, study: Study, deadline: float, step: Step) -> bool:
         """Run trials until none is left to start, and say whether all have ended."""
-        limit = SMALL_SPACE if math.isinf(deadline) else 4 * self.arms.count()
-        samples = self._sampled or (bool(self._space.switches) and math.isfinite(deadline))
         while True:
-            with study.turn() as (results, busy, asked):
-                self._trials.tried = [arm for arm, result in results.items() if result.state != "failed"]
-                listed = chain(self._listed, self._winners_together(results))
-                arm = next((arm for arm in listed if arm not in results and arm not in busy), None)
-                more = samples and asked < limit and len(results.keys() | busy) < self.arms.count()
-                # The plain routes are timed whatever the budget, since every cutoff rests on them.
-                if (arm is None and not more) or ((arm is None or arm.settings) and time.monotonic() > deadline):
-                    return not busy
-                trial, arm = study.ask(arm)
-            self._meter.catch_up()
-            result = None if arm in busy else results.get(arm) or self._trials.run(arm, trial.number)
-            study.tell(trial, result, is_sampled=self._sampled)
-            step(min(asked + 1, self.steps - CLOSING_STEPS))
+            with study.turn():
+                pending = [arm for arm in self._pending(study) if _is_in_time(arm, deadline)]
+                if pending:
+                    claims = [study.start(pending[0])]
+                elif time.monotonic() > deadline or not (claims := self._ask_for_wave(study)):
+                    return not study.busy
+            wave = pending[: SHORT_WAVE if self._has_budget else LONG_WAVE] or [claim.arm for claim in claims]
+            if not pending or pending[0] not in self._compiler.done:
+                self._compiler.compile(arm for arm in wave if arm not in study.results and self.arms.is_allowed(arm))
+            for claim in claims:
+                study.tell(claim, self._result(study, claim, deadline), is_sampled=self._sampled)
+                # An arm that is compiled and still to be timed counts as half a trial.
+                done = (
+                    sum(map(self.arms.is_allowed, study.results))
+                    + len(self._compiler.done - {SHIPPED, *study.results}) / 2
+                )
+                step(min(done, self.steps - CLOSING_STEPS))
+
+    def _pending(self, study: Study) -> list[Arm]:
+        listed = chain(self._listed, self._winners_together(study.results))
+        return [arm for arm in listed if arm not in study.results and arm not in study.busy]
+
+    def _ask_for_wave(self, study: Study) -> list[Claim]:
+        """The sampler's next trials: as many as can be compiled at once, or none once it has had its share."""
+        if not (self._sampled or (self._space.switches and self._has_budget)):
+            return []
+        wanted = self._count if self._has_budget else min(self._count, SAMPLED)
+        claims: list[Claim] = []
+        while len(claims) < (SHORT_WAVE if self._compiler.is_needed else 1):
+            if study.asked >= _ASKS_PER_ARM * wanted or sum(map(self.arms.is_allowed, study.taken)) >= wanted:
+                break
+            claims.append(study.ask())
+        return claims
+
+    def _result(self, study: Study, claim: Claim, deadline: float) -> Result | None:
+        if not self.arms.is_allowed(claim.arm):
+            return Result("forbidden")
+        if claim.arm in study.results or claim.arm in study.busy or not _is_in_time(claim.arm, deadline):
+            return study.results.get(claim.arm)
+        self._meter.catch_up()
+        return self._trials.run(claim.arm, claim.number, _sound(study))
 
     def _winners_together(self, results: dict[Arm, Result]) -> Iterator[Arm]:
         """For switches: each gate's best value, added to the others' one at a time, the largest gain first."""
@@ -124,27 +165,38 @@ class Search:
             for case in self._evidence.cases:
                 self._meter.check(self._space.arm_for(self.arms.routes[0], rest, case), case)
 
-    def _run_finals(self) -> None:
-        least, most = self._options.effort.finals
+    def _run_finals(self, tried: Sequence[Arm]) -> None:
+        """Rounds go on among a batch's contenders until none needs more; then all arms get another look."""
         batches = self._trials.batches
         while batches:
-            lineup: dict[Case, list[Arm]] = {}
-            for standings in map(self._trials.standings, batches):
-                wanted: dict[tuple[int, int], Arm] = {}
-                for arm in standings.finalists():
-                    paths = standings.paths(arm)
-                    rounds = most if standings.error(paths) > _CLOSE_ENOUGH else least
-                    for column in paths.nonzero()[0].tolist():
-                        each = standings.forecast.cases[column]
-                        seen = self.arms.on(arm, each.case)
-                        is_sound = seen not in self._evidence.failed
-                        if seen and is_sound and len(each.rounds(each.checks[seen].path, ["finals"])) < rounds:
-                            wanted.setdefault((column, paths[column]), seen)
-                for (column, _), arm in wanted.items():
-                    lineup.setdefault(standings.forecast.cases[column].case, []).append(arm)
-            batches = sorted({case.batch for case in lineup})
-            if lineup:
+            fields = {batch: self._trials.standings(batch, tried).contenders() for batch in batches}
+            timed: set[int] = set()
+            while lineup := self._finals_lineup(fields, len(tried)):
                 self._meter.run_round(lineup, "finals")
+                fields = {case.batch: fields[case.batch] for case in lineup}
+                timed |= fields.keys()
+            batches = sorted(timed)
+
+    def _finals_lineup(self, fields: dict[int, list[Arm]], tried: int) -> dict[Case, list[Arm]]:
+        least, most = self._options.effort.finals
+        # Among many arms the best few are close together, and luck decides more of their order.
+        crowding = 1 + tried // _CROWD
+        lineup: dict[Case, list[Arm]] = {}
+        for batch, field in fields.items():
+            standings = self._trials.standings(batch, field)
+            wanted: dict[tuple[int, int], Arm] = {}
+            for arm in standings.finalists(_FINALISTS * crowding):
+                paths = standings.paths(arm)
+                rounds = most * crowding if standings.error(paths) > _CLOSE_ENOUGH / math.sqrt(crowding) else least
+                for column in paths.nonzero()[0].tolist():
+                    each = standings.forecast.cases[column]
+                    seen = self.arms.on(arm, each.case)
+                    is_sound = seen not in self._evidence.failed
+                    if seen and is_sound and len(each.rounds(each.checks[seen].path, ["finals"])) < rounds:
+                        wanted.setdefault((column, paths[column]), seen)
+            for (column, _), arm in wanted.items():
+                lineup.setdefault(standings.forecast.cases[column].case, []).append(arm)
+        return lineup
 
     def _run_fresh_rounds(self) -> None:
         """Time the plan until each of its rules is settled. An arm that fails now calls for a new plan."""
@@ -177,3 +229,13 @@ class Search:
             if not unsettled:
                 break
         return None
+
+
+def _is_in_time(arm: Arm, deadline: float) -> bool:
+    """The plain routes are timed whatever the budget, since every cutoff rests on them."""
+    return not arm.settings or time.monotonic() <= deadline
+
+
+def _sound(study: Study) -> list[Arm]:
+    """The arms that ran, and did not fail."""
+    return [arm for arm, result in study.results.items() if result.state in ("complete", "pruned")]

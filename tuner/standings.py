@@ -18,14 +18,18 @@ DOUBT = 3.0
 _PROMISE, _REACH = 0.01, 0.01
 # On a few heavy cases alone, an arm must be this far behind the leader to be dropped.
 _SCREEN_REACH = 0.03
-_FINALISTS = 3
 
 
 class Standings:
-    def __init__(self, evidence: Evidence, arms: Arms, tried: Sequence[Arm], batch: int, policy: Policy) -> None:
-        self._arms, self._tried, self._policy = arms, tried, policy
-        self.forecast = Forecast.of([evidence], CHOOSING, batch)
-        self._rows = np.array([each.case.rows for each in self.forecast.cases])
+    """Of the given arms alone, since estimating the others would take most of a trial's time."""
+
+    def __init__(self, evidence: Evidence, arms: Arms, field: Sequence[Arm], batch: int, policy: Policy) -> None:
+        self._arms, self._policy = arms, policy
+        self._sound = [arm for arm in field if arm not in evidence.failed]
+        cases = [case for case in evidence.cases if case.batch == batch]
+        seen = {case: [each for arm in field if (each := arms.on(arm, case))] for case in cases}
+        self.forecast = Forecast.of([evidence], CHOOSING, seen)
+        self._rows = np.array([case.rows for case in cases])
         self.paths = cache(self._paths)
 
     def _paths(self, arm: Arm) -> Paths:
@@ -39,13 +43,15 @@ class Standings:
                 paths[column] = forecast.numbers[column][check.path]
         return np.where(forecast.untimed(paths), SHIPPED_PATH, paths)
 
-    def leader(self) -> Paths:
-        """The best that some arm does here with no harm."""
-        forms = np.concatenate([self.forecast.shipped()[None], *map(self._forms, self._tried)])
+    def leader(self, among: Sequence[Arm]) -> tuple[list[Arm], Paths]:
+        """The best that one of the arms does here with no harm, and that arm, unless shipped leads."""
+        by_arm = [self.forecast.shipped()[None], *map(self._forms, among)]
+        forms = np.concatenate(by_arm)
         gains = self.forecast.log_gains(forms) - self.forecast.errors(forms)
         harmless = (gains >= math.log(self._policy.no_harm)).all(axis=1)
-        best: Paths = forms[np.argmax(np.where(harmless, gains.mean(axis=1), -np.inf))]
-        return best
+        best = np.argmax(np.where(harmless, gains.mean(axis=1), -np.inf))
+        owner = np.repeat(np.arange(len(by_arm)), list(map(len, by_arm)))[best]
+        return [among[owner - 1]] if owner else [], forms[best]
 
     def has_lost(self, arm: Arm, leader: Paths) -> bool:
         """Whether the arm would trail even if it ran only where it beats shipped, and luck were on its side."""
@@ -70,13 +76,21 @@ class Standings:
         order = np.argsort(-self.forecast.shares.sum(axis=0), kind="stable")
         return [self.forecast.cases[column].case for column in order]
 
-    def finalists(self) -> list[Arm]:
-        leader = self.leader()
-        contenders = [arm for arm in self._tried if self.paths(arm).any() and not self.has_lost(arm, leader)]
+    def contenders(self) -> list[Arm]:
+        """The leader, and the arms that have not clearly lost to it."""
+        leading, leader = self.leader(self._sound)
+        return [arm for arm in self._sound if arm in leading or self._contends(arm, leader)]
+
+    def finalists(self, count: int) -> list[Arm]:
+        """Of the contenders: the leader, the plain routes, and the best `count`."""
+        leading, leader = self.leader(self._sound)
+        contenders = [arm for arm in self._sound if self._contends(arm, leader)]
         contenders.sort(key=lambda arm: -self.forecast.log_gains(self._forms(arm)).mean(axis=1).max())
-        leading = [arm for arm in contenders if leader.any() and (self._forms(arm) == leader).all(axis=1).any()]
-        routes = [arm for arm in contenders if not arm.settings]
-        return list(dict.fromkeys([*leading[:1], *routes, *contenders[:_FINALISTS]]))
+        certain = [arm for arm in contenders if arm in leading] + [arm for arm in contenders if not arm.settings]
+        return list(dict.fromkeys([*certain, *contenders[:count]]))
+
+    def _contends(self, arm: Arm, leader: Paths) -> bool:
+        return bool(self.paths(arm).any()) and not self.has_lost(arm, leader)
 
     def error(self, paths: Paths) -> float:
         """The standard error of the mean log gain."""
@@ -87,9 +101,15 @@ class Standings:
         return self.forecast.log_gains(self.paths(arm))
 
     def _forms(self, arm: Arm) -> Paths:
-        """The arm everywhere, and under each row condition that its knobs may add."""
-        paths, counts = self.paths(arm), np.unique(self._rows)[:, None]
+        """The arm everywhere, and under each row condition that its knobs may add.
+
+        No rule may cover a case that the constraints keep from the arm, so such a form counts as shipped.
+        """
         conditions = {knob.lead.rows for knob in self._arms.knobs_of(arm)}
-        if conditions == {"from"}:
-            return np.where(self._rows >= counts, paths, SHIPPED_PATH)
-        return np.where(self._rows <= counts, paths, SHIPPED_PATH) if conditions == {"up_to"} else paths[None]
+        if conditions in ({"from"}, {"up_to"}):
+            counts = np.unique(self._rows)[:, None]
+            covered = self._rows >= counts if conditions == {"from"} else self._rows <= counts
+        else:
+            covered = np.ones((1, len(self._rows)), bool)
+        barred = [self._arms.is_barred(arm, each.case) for each in self.forecast.cases]
+        return np.where(covered & ~(covered & barred).any(axis=1, keepdims=True), self.paths(arm), SHIPPED_PATH)

@@ -5,88 +5,145 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import optuna
-from optuna.trial import TrialState
+from optuna.trial import FixedTrial, FrozenTrial, TrialState
 
 from db.store import Store
 from search_spaces.work import Arm
 from tuner.arms import Arms
 from tuner.trials import Result
 
+# Any other result is noted on its trial, under "state".
+_STATES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned"}
 
-class Tally(NamedTuple):
-    results: dict[Arm, Result]
-    # The arms that other workers are timing now.
-    busy: set[Arm]
-    asked: int
+
+class Claim(NamedTuple):
+    """A trial that this worker has started."""
+
+    id: int
+    number: int
+    arm: Arm
+    lock: ExitStack
 
 
 class Study:
-    """A trial's worker holds a lock for as long as it runs, which is how the others can tell that it has died."""
+    """A trial's worker holds a lock for as long as it runs, which is how the others can tell that it has died.
+
+    Each call to Optuna's storage takes about as long as a short kernel's trial, so trials are written in as few as
+    will do, and read back only when other workers have some.
+    """
 
     def __init__(
         self, store: Store, name: str, arms: Arms, sampler: optuna.samplers.BaseSampler | None, seed: int
     ) -> None:
         self._store, self._name, self._arms = store, name, arms
-        storage = store.optuna_storage
+        self._storage = store.optuna_storage
         with store.lock(name):
             self._study = optuna.create_study(
-                storage=storage, study_name=name, direction="maximize", load_if_exists=True
+                storage=self._storage, study_name=name, direction="maximize", load_if_exists=True
             )
+        self._id = self._storage.get_study_id_from_name(name)
         # Workers that join later, and resumed ones, must not draw the same points again.
         self._study.sampler = sampler or optuna.samplers.TPESampler(
             seed=seed + len(self._study.get_trials(deepcopy=False))
         )
-        self._running = ExitStack()
+        self.results: dict[Arm, Result] = {}
+        # The arms that other workers are timing now.
+        self.busy: set[Arm] = set()
+        # By number: the trials that ended with a result, and this worker's running ones.
+        self._ended: set[int] = set()
+        self._claims: dict[int, Claim] = {}
+        self._next_number = 0
+
+    @property
+    def asked(self) -> int:
+        """How many trials have a result or are running, repeats and forbidden arms included."""
+        return len(self._ended) + len(self.busy) + len(self._claims)
+
+    @property
+    def taken(self) -> set[Arm]:
+        return {*self.results, *self.busy, *(claim.arm for claim in self._claims.values())}
 
     @contextmanager
-    def turn(self) -> Iterator[Tally]:
-        """Keep other workers from asking for a trial. One whose worker died is failed here, so its arm runs again."""
+    def turn(self) -> Iterator[None]:
+        """Keep other workers from starting a trial, and bring `results` and `busy` up to date."""
         with self._store.lock(self._name):
-            results, busy, asked = {}, set(), 0
-            for trial in self._study.get_trials(deepcopy=False):
-                notes = trial.user_attrs
-                if trial.state == TrialState.RUNNING:
-                    with self._store.lock(f"{self._name}/{trial.number}", wait=False) as is_abandoned:
-                        if is_abandoned:
-                            self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
-                        else:
-                            busy.add(Arm.parse(notes["arm"]))
-                            continue
-                if "state" in notes:
-                    results[Arm.parse(notes["arm"])] = Result(
-                        notes["state"], trial.value or 0.0, notes.get("detail", "")
-                    )
-                    asked += 1
-            yield Tally(results, busy, asked + len(busy))
+            if self.busy or self._has_trial(self._next_number):
+                self.busy = set()
+                for trial in self._study.get_trials(deepcopy=False):
+                    self._next_number = trial.number + 1
+                    if trial.number not in self._ended:
+                        self._take_in(trial)
+            yield
 
-    def ask(self, wanted: Arm | None) -> tuple[optuna.Trial, Arm]:
-        """Within a turn, start a trial of the wanted arm, or of the sampler's choice."""
-        if wanted is not None and not self._study.get_trials(deepcopy=False, states=[TrialState.WAITING]):
-            self._study.enqueue_trial(self._arms.parameters(wanted))
+    def start(self, arm: Arm) -> Claim:
+        """Within a turn, start a trial of the arm."""
+        fixed = FixedTrial(self._arms.parameters(arm))
+        self._arms.suggest(fixed)
+        template = optuna.create_trial(
+            state=TrialState.RUNNING,
+            params=fixed.params,
+            distributions=fixed.distributions,
+            user_attrs={"arm": arm.text},
+        )
+        return self._claim(self._storage.create_new_trial(self._id, template), self._next_number, arm)
+
+    def ask(self) -> Claim:
+        """Within a turn, start a trial of the sampler's choice."""
         trial = self._study.ask()
         arm = self._arms.suggest(trial)
         trial.set_user_attr("arm", arm.text)
-        self._running.enter_context(self._store.lock(f"{self._name}/{trial.number}"))
-        return trial, arm
+        trial_id = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
+        return self._claim(trial_id, trial.number, arm)
 
-    def tell(self, trial: optuna.Trial, result: Result | None, *, is_sampled: bool) -> None:
-        """With no result, the trial turned out to repeat one that another worker is running."""
-        with self._store.lock(self._name), self._running:
+    def tell(self, claim: Claim, result: Result | None, *, is_sampled: bool) -> None:
+        """With no result, the trial did not run: another worker has its arm, or the budget is spent."""
+        with self._store.lock(self._name), self._claims.pop(claim.number).lock:
             if result is None:
-                self._study.tell(trial, state=TrialState.FAIL)
+                self._storage.set_trial_state_values(claim.id, TrialState.FAIL)
                 return
             if result.detail:
-                trial.set_user_attr("detail", result.detail)
-            trial.set_user_attr("state", result.state)
-            if result.state == "pruned":
-                trial.report(result.gain, 0)
-                self._study.tell(trial, state=TrialState.PRUNED)
+                self._storage.set_trial_user_attr(claim.id, "detail", result.detail)
+            if result.state not in _STATES.values():
+                self._storage.set_trial_user_attr(claim.id, "state", result.state)
+            if result.state == "complete":
+                self._storage.set_trial_state_values(claim.id, TrialState.COMPLETE, [result.gain])
             elif result.state == "failed" and not is_sampled:
-                self._study.tell(trial, state=TrialState.FAIL)
+                self._storage.set_trial_state_values(claim.id, TrialState.FAIL)
             else:
-                # TPE learns nothing from a failed trial, so there a failure counts as a gain of 0.
-                self._study.tell(trial, result.gain)
+                # TPE learns nothing from a failed trial, and ranks every complete one above the pruned.
+                # So there an arm that failed, or is forbidden, is pruned with a gain of 0.
+                self._storage.set_trial_intermediate_value(claim.id, 0, result.gain)
+                self._storage.set_trial_state_values(claim.id, TrialState.PRUNED, [result.gain])
+            self._ended.add(claim.number)
+            self.results[claim.arm] = result
 
     def abandon(self) -> None:
-        """Let go of a trial that an error cut short."""
-        self._running.close()
+        """Let go of the trials that an error cut short."""
+        while self._claims:
+            self._claims.popitem()[1].lock.close()
+
+    def _claim(self, trial_id: int, number: int, arm: Arm) -> Claim:
+        claim = self._claims[number] = Claim(trial_id, number, arm, ExitStack())
+        claim.lock.enter_context(self._store.lock(f"{self._name}/{number}"))
+        self._next_number = max(self._next_number, number + 1)
+        return claim
+
+    def _has_trial(self, number: int) -> bool:
+        try:
+            self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
+        except KeyError:
+            return False
+        return True
+
+    def _take_in(self, trial: FrozenTrial) -> None:
+        """A trial whose worker died is failed here, so that its arm runs again."""
+        notes = trial.user_attrs
+        if trial.state == TrialState.RUNNING:
+            with self._store.lock(f"{self._name}/{trial.number}", wait=False) as is_abandoned:
+                if not is_abandoned:
+                    self.busy.add(Arm.parse(notes["arm"]))
+                    return
+                self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+        if "arm" in notes and (state := notes.get("state", _STATES.get(trial.state))):
+            self._ended.add(trial.number)
+            self.results[Arm.parse(notes["arm"])] = Result(state, trial.value or 0.0, notes.get("detail", ""))

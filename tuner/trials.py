@@ -36,31 +36,35 @@ EXHAUSTIVE = Effort(name="exhaustive", search=9, finals=(2, 6), fresh=(6, 24), p
 
 
 class Result(NamedTuple):
-    state: Literal["complete", "pruned", "failed"]
+    state: Literal["complete", "pruned", "failed", "forbidden"]
     # The geometric mean gain with the arm forced wherever it runs.
     gain: float = 0.0
     detail: str = ""
 
 
 class Trials:
-    """Runs one type's trials. `tried` holds the arms that ended without failing."""
+    """Runs one type's trials."""
 
     def __init__(self, meter: Meter, arms: Arms, ragged: Sequence[Case], effort: Effort, policy: Policy) -> None:
-        self.tried: list[Arm] = []
         self.batches = sorted({case.batch for case in meter.evidence.cases})
         self._meter, self._arms, self._ragged, self._effort, self._policy = meter, arms, ragged, effort, policy
+        # By batch, the arms that may lead, so that a trial need not look at every arm before it.
+        self._leading: dict[int, list[Arm]] = {batch: [] for batch in self.batches}
+        self._admitted: set[Arm] = set()
 
-    def standings(self, batch: int) -> Standings:
-        evidence = self._meter.evidence
-        sound = [arm for arm in self.tried if arm not in evidence.failed]
-        return Standings(evidence, self._arms, sound, batch, self._policy)
+    def standings(self, batch: int, arms: Iterable[Arm]) -> Standings:
+        return Standings(self._meter.evidence, self._arms, list(arms), batch, self._policy)
 
-    def run(self, arm: Arm, number: int) -> Result:
+    def run(self, arm: Arm, number: int, tried: Sequence[Arm]) -> Result:
+        """`tried` holds the arms that ended without failing."""
         evidence = self._meter.evidence
         self._lineup(arm, [case for case in self._ragged if self._meter.check(SHIPPED, case).status == "ok"], 0)
         reached = {case.batch for case in evidence.cases if self._arms.on(arm, case)}
-        before = {batch: self.standings(batch) for batch in self.batches if batch in reached}
-        leaders = {batch: standings.leader() for batch, standings in before.items()}
+        self._admit(tried)
+        before = {batch: self._beside_leader(arm, batch) for batch in self.batches if batch in reached}
+        leaders = {}
+        for batch, standings in before.items():
+            self._leading[batch], leaders[batch] = standings.leader(self._leading[batch])
         alive, now = list(before), before
         knobs = self._arms.knobs_of(arm)
 
@@ -70,7 +74,7 @@ class Trials:
             for standings in before.values():
                 screen |= self._screen(arm, standings.heaviest_first())
             self._time(screen, number)
-            now = {batch: self.standings(batch) for batch in alive}
+            now = {batch: self._beside_leader(arm, batch) for batch in alive}
             alive = [batch for batch in alive if not now[batch].fails_screen(arm, leaders[batch])]
 
         for rounds in range(1, self._effort.search + 1):
@@ -78,7 +82,7 @@ class Trials:
             self._time(lineup, number)
             if failure := self._failure(arm):
                 return failure
-            now = now | {batch: self.standings(batch) for batch in {case.batch for case in lineup}}
+            now = now | {batch: self._beside_leader(arm, batch) for batch in {case.batch for case in lineup}}
             if self._effort.prunes:
                 alive = [batch for batch in alive if not now[batch].has_lost(arm, leaders[batch])]
 
@@ -87,6 +91,19 @@ class Trials:
         return Result(
             "complete" if alive or not any(each.paths(arm).any() for each in now.values()) else "pruned", gain
         )
+
+    def _admit(self, tried: Sequence[Arm]) -> None:
+        """Let the arms that are new contend for the lead. If a leader has failed since, all contend again."""
+        failed = self._meter.evidence.failed
+        if any(arm in failed for arms in self._leading.values() for arm in arms):
+            self._leading, self._admitted = {batch: [] for batch in self.batches}, set()
+        new = [arm for arm in tried if arm not in self._admitted and arm not in failed]
+        self._admitted.update(new)
+        for arms in self._leading.values():
+            arms += new
+
+    def _beside_leader(self, arm: Arm, batch: int) -> Standings:
+        return self.standings(batch, [*self._leading[batch], arm])
 
     def _screen(self, arm: Arm, cases: Iterable[Case]) -> dict[Case, list[Arm]]:
         """The heaviest few cases that the arm changes, of different widths."""

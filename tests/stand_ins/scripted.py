@@ -146,7 +146,9 @@ def job_for(bench, workload=None, subject=SUBJECT, **fields):
 def run(bench, store, workload=None, *, subject=SUBJECT, through=None, effort=DEFAULT, sampler=None, seed=0, **options):
     search = SearchOptions(effort=effort, policy=Policy(), sampler=sampler, seed=seed)
     options.setdefault("sleep", lambda seconds: None)
-    return run_job(job_for(bench, workload, subject), through or bench, store, search, **options)
+    hooks = {name: options.pop(name, None) for name in ("allows", "compile")}
+    job = job_for(bench, workload, subject, ragged=options.pop("ragged", {}), **hooks)
+    return run_job(job, through or bench, store, search, **options)
 
 
 def memory_store():

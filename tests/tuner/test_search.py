@@ -11,7 +11,7 @@ from search_spaces.errors import GatetuneError
 from search_spaces.space import Gate, Route, Setting, Space
 from search_spaces.work import SHIPPED, SHIPPED_AGAIN, Arm
 from tests.stand_ins.scripted import SUBJECT, ScriptedBench, cuda_like_run, memory_store, one_gate, rule_of, run, uses
-from tuner.search import SMALL_SPACE
+from tuner.search import SAMPLED
 from tuner.trials import EXHAUSTIVE
 
 TIMES_US = {"a": 100, "b": 50, "c": 60, "d": 70, "e": 90, "f": 150}
@@ -58,7 +58,7 @@ def test_the_sampler_decides_what_is_timed(picks, winner):
 
 
 def large_space():
-    gates = tuple(Gate(name=name, values=tuple(range(8)), knob="shape") for name in "xyz")
+    gates = tuple(Gate(name=name, values=tuple(range(9)), knob="shape") for name in "xyz")
     return Space(gates=gates, routes=(Route(name="only"),), generic=tuple(Setting(gate=n, value=0) for n in "xyz"))
 
 
@@ -69,7 +69,7 @@ def bowl(arm, case):
 def test_a_large_space_is_sampled_and_ends_near_its_best():
     bench = ScriptedBench(large_space(), bowl)
     table = run(bench, memory_store())
-    assert len({arm for arm, _ in bench.timed if arm.settings}) <= SMALL_SPACE
+    assert len({arm for arm, _ in bench.timed if arm.settings}) <= SAMPLED
     assert bowl(Arm.of("only", {name: table.value(name, "Q4_0") for name in "xyz"}), None) <= 54
 
 
