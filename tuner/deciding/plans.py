@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +79,19 @@ class Board:
         self._failed = {arm for card in cards for arm in card.failed}
         self._paths: dict[tuple[Slot, Plan], Paths] = {}
         self._effects: dict[tuple[Slot, str, tuple[Value, ...]], tuple[Value, ...] | None] = {}
+
+    @cached_property
+    def distinct_options(self) -> dict[str, list[tuple[Value, ...]]]:
+        """By knob: the options that are shipped or were checked, and one other, since nothing tells the rest apart."""
+        cases = self.forecast.cases
+        settings = [dict(arm.settings) for arm in {arm for each in cases for arm in each.checks}]
+        settings += [dict(self.space.shipped_values(each.case)) for each in cases]
+        options = {}
+        for name, knob in self.knobs.items():
+            known = {tuple(each.get(gate.name) for gate in knob.gates) for each in settings}
+            other = next((option for option in knob.options if option not in known), None)
+            options[name] = [option for option in knob.options if option in known or option == other]
+        return options
 
     def paths(self, plan: Plan, scope: Scope) -> Paths:
         if scope.slot is not None:

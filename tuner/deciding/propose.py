@@ -11,7 +11,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from search_spaces.space import Knob
+from search_spaces.space import Gate, Knob
+from search_spaces.work import Value
 from tuner.deciding.plans import Board, Choice, Plan, Policy, Scope, Slot
 from tuner.forecast import Floats, Forecast, Mask, Paths
 
@@ -158,11 +159,12 @@ class Proposer:
 
     def _choices(self, knob: Knob, scope: Scope) -> Iterator[Choice]:
         """Each option under each condition and then under none. Cutoffs nearest to shipped come first."""
-        options = list(knob.options)
-        if knob.lead.kind != "choice":
+        if knob.lead.kind == "choice":
+            options = self.board.distinct_options[knob.name]
+        else:
             shipped = int(self.board.space.shipped_values(scope.forecast.cases[0].case)[knob.lead.name])
             batches = {slot.batch for slot in self.board.scopes}
-            options = [option for option in options if _is_bracketed(knob, int(option[0]), shipped, batches)]
+            options = [option for option in knob.options if is_bracketed(knob.lead, int(option[0]), shipped, batches)]
             options.sort(key=lambda option: abs(int(option[0]) - shipped))
         conditions = self.board.row_conditions(knob, scope)
         for option in options:
@@ -208,11 +210,21 @@ def _without(plan: Plan, knob: Knob, scope: Scope) -> Plan:
     return frozenset(choice for choice in plan if (choice.knob, choice.slot) != (knob.name, scope.slot))
 
 
-def _is_bracketed(knob: Knob, value: int, shipped: int, batches: set[int]) -> bool:
-    """Whether the first and the last batch that a new cutoff reroutes were both measured."""
+def is_bracketed(gate: Gate, value: int, shipped: int, batches: set[int]) -> bool:
+    """Whether both ends of what a new cutoff reroutes were measured, as finely as the gate's own values go."""
     if value == shipped:
         return True
-    if knob.lead.kind == "max":
-        return {min(value, shipped) + 1, max(value, shipped)} <= batches
-    low, high = sorted(each or max(batches) + 1 for each in (value, shipped))
-    return {low, high - 1} <= batches
+    top = max(batches) + 1
+
+    def edge(cutoff: Value) -> int:
+        """The first batch on the cutoff's upper side."""
+        return int(cutoff) + 1 if gate.kind == "max" else int(cutoff) or top
+
+    low, high = sorted((edge(value), edge(shipped)))
+    inner = [each for each in map(edge, gate.values) if low < each < high]
+    first, last = range(low, min(inner, default=high)), range(max(inner, default=low), high)
+    # Where the batch just below a `min` cutoff was measured, batches are fine enough to ask for its own too.
+    first = first[:1] if gate.kind == "min" and low - 1 in batches else first
+    # One wide step past the largest batch stands for all that is larger.
+    is_open = last.start == top and len(last) > 1
+    return any(batch in first for batch in batches) and (is_open or any(batch in last for batch in batches))

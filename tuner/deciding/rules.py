@@ -12,7 +12,7 @@ from search_spaces.table import Rule
 from search_spaces.work import SHIPPED, Arm
 from tuner.deciding.judge import Finding, harm_finding, worth_finding
 from tuner.deciding.plans import Board, Choice, Plan, Policy, Scope
-from tuner.deciding.propose import Proposer
+from tuner.deciding.propose import Proposer, is_bracketed
 from tuner.stats import Estimate
 
 
@@ -109,6 +109,11 @@ def _why_no_other(board: Board, knob: Knob, scope: Scope) -> str:
         checks = [each.checks.get(Arm(route.name), each.checks[SHIPPED]) for each in scope.forecast.cases]
         if route.cutoff == knob.name and not any(check.route == route.name for check in checks):
             return f"the {route.name} route cannot run these cases"
+    gate, batches = knob.lead, {slot.batch for slot in board.scopes}
+    if gate.kind != "choice":
+        shipped = int(board.space.shipped_values(scope.forecast.cases[0].case)[gate.name])
+        if not any(value != shipped and is_bracketed(gate, int(value), shipped, batches) for value in gate.values):
+            return "no batch was measured between this value and the next"
     return "no other value changes what runs"
 
 
