@@ -20,11 +20,12 @@ def tables_csv(tables: Sequence[Table]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(COLUMNS)
-    writer.writerows(map(_cell, _row(table, rule)) for table in tables for rule in table.rules)
+    writer.writerows(map(_cell, rule_row(table, rule)) for table in tables for rule in table.rules)
     return text.getvalue()
 
 
-def _row(table: Table, rule: Rule) -> tuple[Value | float | None, ...]:
+def rule_row(table: Table, rule: Rule) -> tuple[Value | float | None, ...]:
+    """The values of `COLUMNS`."""
     return (
         *(table.device, table.arch, table.driver, table.kernels, table.revision, table.origin, table.date),
         *(rule.gate, rule.type, *(end for axis in AXES for end in rule.when.get(axis, (None, None)))),

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from reports.frames import crossovers, gains, rules
     from search_spaces.errors import GatetuneError, InputError
     from search_spaces.table import Rule, Table
     from tuner.comparing import compare
@@ -22,15 +23,19 @@ __all__ = [
     "Table",
     "build",
     "compare",
+    "crossovers",
     "export",
+    "gains",
     "import_files",
     "load_table",
+    "rules",
     "samples",
     "tune",
     "verify",
 ]
 
 _HOMES = {
+    "reports.frames": ("crossovers", "gains", "rules"),
     "search_spaces.errors": ("GatetuneError", "InputError"),
     "search_spaces.table": ("Rule", "Table"),
     "tuner.exporting": ("export",),
