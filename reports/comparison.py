@@ -79,7 +79,7 @@ def _facts(table: Table, bandwidth_share: float | None) -> dict[str, str]:
         "revision": table.revision,
         "driver": table.driver,
         "rules changed": "" if table.origin == "shipped" else f"{len(table.changed)} of {len(table.rules)}",
-        "of those, verified": str(verified) if table.changed else "",
+        "of those, verified": str(verified) if table.changed and table.is_llama else "",
         "gain over shipped": f"{geometric_mean(each.overall for each in gains):.3f}" if gains else "",
         "lowest gain": f"{min(each.worst.gain for each in gains):.3f}" if gains else "",
         "noise floor": "" if table.noise_floor is None else f"{table.noise_floor:.2%}",

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
+from reports.summary import is_quantized
 from reports.text import c_name, c_string, in_c_comment
 from search_spaces.errors import InputError
 from search_spaces.profiles import short_name
@@ -69,7 +70,7 @@ def _opening(tables: Sequence[Table]) -> str:
         lines += [
             f"{table.device} ({table.arch})",
             f"    kernels {table.kernels}, revision {table.revision or 'unknown'}",
-            f"    {table.origin} {table.date}".rstrip() + (f"; {verified}" if changed else ""),
+            f"    {table.origin} {table.date}".rstrip() + (f"; {verified}" if changed and table.is_llama else ""),
         ]
     return "/*\n" + "".join(f" * {in_c_comment(line)}".rstrip() + "\n" for line in lines) + " */\n"
 
@@ -79,12 +80,15 @@ def _enum(name: str, members: Iterable[str]) -> str:
 
 
 def _types(tables: Sequence[Table]) -> str:
-    named = (each.type for table in tables for each in (*table.rules, *table.shipped, *table.generic) if each.type)
-    others = [name for name in in_ggml_order(named) if name not in WEIGHT_TYPES]
+    settings = (each for table in tables for each in (*table.rules, *table.shipped, *table.generic))
+    named = in_ggml_order(each.type for each in settings if each.type)
+    others = [name for name in named if name not in WEIGHT_TYPES]
     numbers = {name: block.number for name, block in WEIGHT_TYPES.items()}
     numbers |= {name: _OTHER_TYPES + index for index, name in enumerate(others)}
-    members = (f"GATETUNE_{c_name(name)} = {number}" for name, number in numbers.items())
-    return "/* Numbered as in ggml. */\n" + _enum("gatetune_type", members)
+    # Kernels with no quantized type have no use for ggml's list.
+    is_ggml = not named or any(table.is_llama for table in tables) or any(map(is_quantized, named))
+    members = (f"GATETUNE_{c_name(name)} = {numbers[name]}" for name in (numbers if is_ggml else named))
+    return "/* Numbered as in ggml. */\n" * is_ggml + _enum("gatetune_type", members)
 
 
 def _arch_lookup(devices: dict[str, Table]) -> str:

@@ -10,7 +10,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from reports import plots
-from reports.summary import describe_gain, describe_model, model_gains
+from reports.summary import describe_gain, describe_model, describe_verdict, model_gains
 from reports.terminal import describe_conditions
 from reports.text import printable
 from search_spaces.space import AXES, Axis, Range, Setting, When
@@ -52,6 +52,7 @@ def page(tables: Sequence[Table]) -> str:
         rule_plot=_rule_plot,
         whole_model_plot=_whole_model_plot,
         describe_gain=describe_gain,
+        describe_verdict=describe_verdict,
         model_gains=model_gains,
     )
 

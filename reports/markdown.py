@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from reports.summary import describe_gain, describe_model, mean_speedup
+from reports.summary import describe_evidence, describe_gain, describe_model, mean_speedup
 from reports.terminal import describe_conditions
 from reports.text import in_markdown
 from search_spaces.profiles import unmeasured_cards
@@ -32,11 +32,12 @@ def _parts(table: Table) -> Iterator[str]:
     rules = (
         [
             rule.gate, rule.type or "all", describe_when(rule.when), show(rule.shipped), show(rule.value),
-            describe_gain(rule.gain, rule.interval), "verified" if rule.verified else "kernel-only",
+            describe_gain(rule.gain, rule.interval), *[describe_evidence(table, rule)] * table.is_llama,
         ]
         for rule in table.changed
     )  # fmt: skip
-    yield _grid(["Gate", "Type", "When", "Shipped", "Tuned", "Kernel gain (95% interval)", "Evidence"], rules)
+    judged = ["Kernel gain (95% interval)", "Evidence"] if table.is_llama else ["Gain (95% interval)"]
+    yield _grid(["Gate", "Type", "When", "Shipped", "Tuned", *judged], rules)
 
     if table.whole_models:
         yield "### Whole models\n"

@@ -14,13 +14,14 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
+from reports.summary import is_router
 from reports.text import printable
 from search_spaces.table import Crossover, Interval, Rule, Table, describe_when
 from search_spaces.verification import ModelResult
 from search_spaces.weight_types import in_ggml_order
-from search_spaces.work import ROUTER_TYPE, show
+from search_spaces.work import show
 
 _P = ParamSpec("_P")
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers repeat what they say.
@@ -39,6 +40,8 @@ _STYLE = {
 }
 _WIDTH_IN = 11.0
 _PANELS_A_ROW = 4
+# Batches are sparse, and get a log axis, when the largest is this many times their number.
+_SPARSE = 8
 
 
 def _as_svg(draw: Callable[_P, Figure]) -> Callable[_P, str]:
@@ -71,7 +74,9 @@ def gain_map(table: Table, reach: float) -> Figure:
     """Colours run from 1 / `reach` to `reach`, so that several maps can share a scale."""
     gains = mean_gains(table)
     types, batches = in_ggml_order(name for name, _ in gains), sorted({batch for _, batch in gains})
-    figure = Figure(figsize=(0.43 * len(batches), 0.27 * len(types)))
+    figure = Figure(
+        figsize=(max(0.43, 0.09 * max(len(_size(batch)) for batch in batches)) * len(batches), 0.27 * len(types))
+    )
     axes = figure.add_axes((0, 0, 1, 1))
     shades = [[math.log(gains.get((name, batch), math.nan), reach) for batch in batches] for name in types]
     axes.pcolormesh(shades, cmap="RdBu", vmin=-1.15, vmax=1.15, edgecolors="white", linewidth=1)
@@ -79,8 +84,8 @@ def gain_map(table: Table, reach: float) -> Figure:
         row, column = types.index(name), batches.index(batch)
         colour = "white" if abs(shades[row][column]) > 0.65 else "#222222"
         axes.text(column + 0.5, row + 0.5, f"{gain:.2f}", ha="center", va="center", color=colour, in_layout=False)
-    labels = ["router" if name == ROUTER_TYPE else _label(name) for name in types]
-    axes.set_xticks([index + 0.5 for index in range(len(batches))], map(str, batches))
+    labels = ["router" if is_router(table, name) else _label(name) for name in types]
+    axes.set_xticks([index + 0.5 for index in range(len(batches))], map(_size, batches))
     axes.set_yticks([index + 0.5 for index in range(len(types))], labels)
     axes.set(xlabel="batch", frame_on=False, ylim=(len(types), 0))
     axes.tick_params(length=0)
@@ -95,6 +100,9 @@ def crossover_plot(by_device: Sequence[tuple[str, Sequence[Crossover]]]) -> Figu
     for index, (_, crossovers) in enumerate(by_device):
         for each in crossovers:
             _curve(panels[each.type], index, ((b, s, each.intervals.get(b)) for b, s in each.speedup.items()))
+    batches = {batch for _, crossovers in by_device for each in crossovers for batch in each.speedup}
+    for axes in panels.values() if max(batches, default=0) > _SPARSE * len(batches) else ():
+        _use_log_axis(axes, sorted(batches))
     if len(by_device) > 1:
         shown = {index: _label(name) for index, (name, crossovers) in enumerate(by_device) if crossovers}
         keys = [Line2D([], [], color=_colour(index), marker=_marker(index), markersize=4) for index in shown]
@@ -144,6 +152,19 @@ def _panels(titles: Sequence[str], x_label: str) -> tuple[Figure, dict[str, Axes
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(4))
     return figure, panels
+
+
+def _use_log_axis(axes: Axes, batches: Sequence[int]) -> None:
+    axes.set_xscale("log", base=2)
+    ticks = batches[:: math.ceil(len(batches) / 5)]
+    axes.set_xticks(ticks, map(_size, ticks))
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
+def _size(batch: int) -> str:
+    """Short enough for a tick: 4096 is 4Ki, and 3000000 is 3M."""
+    units = ((1 << 30, "Gi"), (10**9, "G"), (1 << 20, "Mi"), (10**6, "M"), (1 << 10, "Ki"), (1000, "k"))
+    return next((f"{batch // size}{unit}" for size, unit in units if batch % size == 0), str(batch))
 
 
 def _curve(axes: Axes, index: int, points: Iterable[tuple[int, float, Interval | None]]) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from search_spaces.table import Gain, Table
+from search_spaces.table import Gain, Rule, Table
 from search_spaces.verification import ModelResult
+from search_spaces.weight_types import WEIGHT_TYPES
 from search_spaces.work import ROUTER_TYPE
 
-# Headline gains are over the batches of decoding. Larger ones are timed only so that no rule harms them.
+# llama.cpp's headline gains are over the batches of decoding. Larger ones are timed so that no rule harms them.
 HEADLINE_BATCH = 8
 
 
@@ -20,13 +21,33 @@ class ModelGain(NamedTuple):
     worst: Gain
 
 
+def is_quantized(weight_type: str) -> bool:
+    return weight_type in WEIGHT_TYPES and weight_type not in ("F32", "F16", "BF16")
+
+
+def is_router(table: Table, weight_type: str) -> bool:
+    """Whether the type stands for a language model's routers, as it does beside quantized matrices."""
+    return weight_type == ROUTER_TYPE and (table.is_llama or any(is_quantized(gain.quant) for gain in table.gains))
+
+
+def describe_evidence(table: Table, rule: Rule) -> str:
+    """What a change rests on, where whole models could confirm it."""
+    if rule.verdict != "changed" or not table.is_llama:
+        return ""
+    return "verified" if rule.verified else "kernel-only"
+
+
+def describe_verdict(table: Table, rule: Rule) -> str:
+    return ", ".join(filter(None, [rule.verdict, describe_evidence(table, rule)]))
+
+
 def model_gains(table: Table) -> list[ModelGain]:
     """Routers are left out where there are matmuls, since their gain is of the router alone."""
-    gains = [gain for gain in table.gains if gain.quant != ROUTER_TYPE] or list(table.gains)
+    gains = [gain for gain in table.gains if not is_router(table, gain.quant)] or list(table.gains)
     summaries = []
     for model in dict.fromkeys(gain.model for gain in gains):
         own = [gain for gain in gains if gain.model == model]
-        small = [gain for gain in own if gain.batch <= HEADLINE_BATCH] or own
+        small = [gain for gain in own if gain.batch <= HEADLINE_BATCH or not table.is_llama] or own
         by_batch = {batch: _mean(g for g in small if g.batch == batch) for batch in sorted({g.batch for g in small})}
         summaries.append(ModelGain(model, _mean(small), by_batch, min(own, key=lambda gain: gain.gain)))
     return summaries

@@ -8,11 +8,16 @@ from rich.padding import Padding
 from rich.table import Table as Grid
 from rich.text import Text
 
-from reports.summary import HEADLINE_BATCH, describe_gain, describe_model, mean_speedup, model_gains
+from reports.summary import HEADLINE_BATCH, describe_gain, describe_model, describe_verdict, mean_speedup, model_gains
 from reports.text import printable
 from search_spaces.table import Crossover, Rule, Table, describe_when
 from search_spaces.work import show
 
+_WIDTH = 80
+# A longer name is folded before figures are moved below.
+_LEAST_NAME = 14
+# A tune's closing lines name so many of the arms that failed.
+_BRIEF_FAILURES = 8
 _STYLES = {"changed": "green", "undecided": "yellow", "masked": "dim", "kept": ""}
 _CONDITIONS = {
     "bandwidth_gb_s": "copy bandwidth {} GB/s",
@@ -48,6 +53,21 @@ def grid(columns: Sequence[str], rows: Iterable[Sequence[str | Text]], right: in
     return result
 
 
+def _by_batch(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[RenderableType]:
+    """A grid of figures after a column of names. Those that do not fit continue below, so that no number is folded."""
+    widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
+    room = _WIDTH - min(widths[0], _LEAST_NAME)
+    parts: list[list[int]] = [[]]
+    for index in range(1, len(columns)):
+        if sum(widths[each] + 2 for each in (*parts[-1], index)) > room:
+            parts.append([])
+        parts[-1].append(index)
+    for part in parts:
+        titles, *cells = ([row[index] for index in (0, *part)] for row in (columns, *rows))
+        yield from [""] * (part is not parts[0])
+        yield grid(titles, cells, right=1)
+
+
 def section(title: str, *parts: RenderableType) -> Group:
     return Group("", plain(title, "bold"), *parts)
 
@@ -65,7 +85,14 @@ def report(table: Table, source: str = "") -> Group:
 
 def brief(table: Table) -> Group:
     """The changes and the gains, for the end of a tune."""
-    return Group(*_heading(table, ""), *_gates(table, len(table.rules) > 24), *_problems(table), *_gains(table))
+    hint: list[RenderableType] = ["", plain("Write the table as C with `gatetune export --format header -o gates.h`.")]
+    return Group(
+        *_heading(table, ""),
+        *_gates(table, len(table.rules) > 24),
+        *_problems(table, _BRIEF_FAILURES),
+        *_gains(table),
+        *([] if table.is_llama else hint),
+    )
 
 
 def verification(table: Table) -> Group:
@@ -100,15 +127,16 @@ def _gates(table: Table, changed_only: bool = False) -> Iterator[Group]:
     for gate in table.gates:
         rules = [rule for rule in (table.changed if changed_only else table.rules) if rule.gate == gate.name]
         if rules:
-            yield section(gate.name, *_rule_lines(rules))
+            yield section(gate.name, *_rule_lines(table, rules))
 
 
-def _rule_lines(rules: Sequence[Rule]) -> Iterator[RenderableType]:
+def _rule_lines(table: Table, rules: Sequence[Rule]) -> Iterator[RenderableType]:
     """A line for each rule, and under it the reason, which would not fit beside it."""
-    rows = [("type", "when", "shipped", "tuned", "gain (95% interval)", "verdict"), *map(_rule_cells, rules)]
+    rows: list[tuple[str, ...]] = [("type", "when", "shipped", "tuned", "gain (95% interval)", "verdict")]
+    rows += [_rule_cells(table, rule) for rule in rules]
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    if max(map(len, lines)) > 80:
+    if max(map(len, lines)) > _WIDTH:
         lines = [" ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     yield plain(lines[0], "underline")
     for rule, line in zip(rules, lines[1:], strict=True):
@@ -117,12 +145,10 @@ def _rule_lines(rules: Sequence[Rule]) -> Iterator[RenderableType]:
             yield Padding(plain(why, "dim"), (0, 0, 0, 4), expand=False)
 
 
-def _rule_cells(rule: Rule) -> tuple[str, ...]:
-    changed = rule.verdict == "changed"
-    gain = describe_gain(rule.gain, rule.interval) if changed else ""
-    verdict = rule.verdict + (", verified" if rule.verified else ", kernel-only") * changed
+def _rule_cells(table: Table, rule: Rule) -> tuple[str, ...]:
+    gain = describe_gain(rule.gain, rule.interval) if rule.verdict == "changed" else ""
     when = describe_when(rule.when).replace("batch ", "n=").replace(", rows", " rows")
-    return rule.type or "all", when, show(rule.shipped), show(rule.value), gain, verdict
+    return rule.type or "all", when, show(rule.shipped), show(rule.value), gain, describe_verdict(table, rule)
 
 
 def _why(rule: Rule) -> str:
@@ -148,12 +174,14 @@ def _crossovers(table: Table) -> Iterator[Group]:
             for each in crossovers
         ]
         columns = ["type", *map(str, batches), *["wins to"] * is_max]
-        yield section(f"Crossover for {gate}: speed of {route} over {other}, by batch", grid(columns, rows, right=1))
+        yield section(f"Crossover for {gate}: speed of {route} over {other}, by batch", *_by_batch(columns, rows))
 
 
-def _problems(table: Table) -> Iterator[Group]:
+def _problems(table: Table, most: int | None = None) -> Iterator[Group]:
     if table.failures:
-        lines = (plain(f"{each.arm}: {each.status} on {each.detail}", "red") for each in table.failures)
+        lines = [plain(f"{each.arm}: {each.status} on {each.detail}", "red") for each in table.failures[:most]]
+        if more := len(table.failures) - len(lines):
+            lines.append(plain(f"and {more} more, which `gatetune report` lists"))
         yield section("Arms that failed, and so could not win", *lines)
     elif table.origin == "measured" and not table.switches:
         yield Group("", plain("Every arm that ran passed its numerical check."))
@@ -163,7 +191,8 @@ def _problems(table: Table) -> Iterator[Group]:
 
 def _gains(table: Table) -> Iterator[Group]:
     if summaries := model_gains(table):
-        batches = sorted({batch for each in summaries for batch in each.by_batch})[:HEADLINE_BATCH]
+        batches = sorted({batch for each in summaries for batch in each.by_batch})
+        batches = batches[:HEADLINE_BATCH] if table.is_llama else batches
         rows = [
             [each.model, *(f"{each.by_batch[b]:.2f}" if b in each.by_batch else "" for b in batches),
              f"{each.overall:.3f}", f"{each.worst.gain:.3f}"]
@@ -171,7 +200,8 @@ def _gains(table: Table) -> Iterator[Group]:
         ]  # fmt: skip
         title = "Gain in the timed ops by model and batch, as a geometric mean over types"
         title = "Gain by model and batch" if table.switches or table.origin == "imported" else title
-        yield section(title, grid(["model", *map(str, batches), "all", "worst"], rows, right=1))
+        title = "Gain by batch" if len(summaries) == 1 and not table.is_llama else title
+        yield section(title, *_by_batch(["model", *map(str, batches), "all", "worst"], rows))
 
 
 def _whole_models(table: Table) -> Iterator[Group]:

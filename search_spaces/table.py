@@ -5,6 +5,7 @@ from typing import Literal
 
 from search_spaces.results import Conditions, Origin, Subject
 from search_spaces.space import Gate, Setting, When, look_up
+from search_spaces.switches import KERNELS as SWITCH_KERNELS
 from search_spaces.switches import Switch
 from search_spaces.verification import ModelResult
 from search_spaces.work import Case, Value
@@ -91,6 +92,11 @@ class Table(Subject):
     noise_floor: float | None = None
     conditions: Conditions = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+
+    @property
+    def is_llama(self) -> bool:
+        """Whether the kernels are llama.cpp's. Only there do whole models, and what is said of them, apply."""
+        return self.kernels.partition(",")[0] in ("llama.cpp", SWITCH_KERNELS)
 
     @property
     def changed(self) -> tuple[Rule, ...]:

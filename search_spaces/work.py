@@ -27,7 +27,8 @@ class Case(NamedTuple):
     used: int = 0
 
     def __str__(self) -> str:
-        shape = f" {self.rows}x{self.cols}" if self.rows else ""
+        sides = [f" {count} {name}" for count, name in ((self.rows, "rows"), (self.cols, "cols")) if count]
+        shape = f" {self.rows}x{self.cols}" if len(sides) == 2 else "".join(sides)
         experts = f" {self.used} of {self.experts} experts" if self.experts else ""
         return f"{self.op} {self.type}{shape}{experts} batch {self.batch}"
 

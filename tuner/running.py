@@ -105,7 +105,10 @@ def _confirm_dispatch(job: Job, evidence: Evidence) -> None:
         arms = [Arm(route) for route in job.space.admitted(job.space.shipped_values(case), case)]
         expected = first_to_run(arms, each.checks.get)
         if expected and each.checks[expected].path != each.checks[SHIPPED].path:
+            remedy = (
+                "use a release in docs/llama-cpp.md" if job.subject.kernels == "llama.cpp" else "check their routes"
+            )
             raise GatetuneError(
                 f"shipped launches {each.shipped_path} for {case}, where its gates say {each.checks[expected].path}; "
-                "these kernels dispatch in a way that gatetune does not know, so use a release in docs/llama-cpp.md"
+                f"these kernels dispatch in a way that gatetune does not know, so {remedy}"
             )

@@ -7,7 +7,7 @@ import pytest
 import tuner
 from kernels.llama.toolkit import find_program
 from reports.header import header
-from search_spaces.space import Setting, look_up
+from search_spaces.space import AXES, Setting, look_up
 from search_spaces.space_file import BUILTIN, SpaceFile
 from search_spaces.weight_types import WEIGHT_TYPES
 from search_spaces.work import Case
@@ -44,13 +44,15 @@ def run(tmp_path, language, body, written):
 @pytest.mark.parametrize("language", COMPILERS)
 def test_each_function_agrees_with_its_table_at_every_boundary(tmp_path, language):
     calls, expected = [], []
+    declared = {(gate.name, axis) for table in tables().values() for gate in table.gates for axis in gate.axes}
     for device, table in tables().items():
         for gate in table.gates:
+            axes = [axis for axis in AXES if (gate.name, axis) in declared]
             settings = [each for each in table.settings if each.gate == gate.name]
-            ends = [{e for s in settings for e in s.when.get(axis, ()) if e} | {2} for axis in gate.axes]
+            ends = [{e for s in settings for e in s.when.get(axis, ()) if e} | {2} for axis in axes]
             points = list(product(*(sorted({e + step for e in each for step in (-1, 0, 1)} - {0}) for each in ends)))
             for name, point in product({each.type or "MXFP4" for each in settings}, points):
-                at = dict(zip(gate.axes, point, strict=True))
+                at = dict(zip(axes, point, strict=True))
                 value = look_up(
                     settings, gate.name, Case("", name, at.get("rows", 0), 0, at.get("batch", 1), at.get("experts", 0))
                 )
