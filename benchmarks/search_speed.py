@@ -1,20 +1,19 @@
 """The default search against --exhaustive, on one device.
 
-    python benchmarks/search_speed.py --device cuda:0
+    python -m benchmarks.search_speed --device cuda:0
 
 Tunes twice with the default search and once exhaustively, then times all three tables on rounds of their own.
 """
 
 import argparse
-import random
 import resource
 import tempfile
 import time
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
+from benchmarks.afresh import arm_under, times_us
 from db.store import Store
 from kernels.bench import Bench, Job
 from kernels.devices import find_device
@@ -24,10 +23,8 @@ from search_spaces.table import Table
 from search_spaces.work import SHIPPED, Arm, Case, cases_of
 from tuner.console import ConsoleListener
 from tuner.deciding.plans import Policy
-from tuner.dispatch import changes_of, resolve
 from tuner.running import run_job
 from tuner.search import SearchOptions
-from tuner.stats import Noise, trimmed_estimate
 from tuner.trials import DEFAULT, EXHAUSTIVE
 from tuner.tuning import make_job, sole_use
 
@@ -65,23 +62,14 @@ class Stopwatch:
 def score(job: Job, bench: Bench, tables: dict[str, Table]) -> dict[str, float]:
     """Each table's gain over shipped, as a geometric mean over models, types and batches 1 to 8."""
     workload = tuple(use for use in job.workload if use.case.batch <= 8)
-    times_us: dict[tuple[str, Case], float] = {}
+    case_us = {}
     for case in sorted(cases_of(workload), key=lambda case: case.type):
-        arms = {"shipped": SHIPPED}
-        for name, table in tables.items():
-            changes = changes_of(table, job.space, case)
-            arms[name] = resolve(job.space, changes, case, partial(bench.check, case=case)) or SHIPPED
-        order = list(set(arms.values()))
-        rounds: dict[Arm, list[float]] = {arm: [] for arm in order}
-        for _ in range(SCORING_ROUNDS):
-            random.shuffle(order)
-            for arm, timing in zip(order, bench.time(case, order), strict=True):
-                rounds[arm].append(timing.time_us)
-        times_us |= {(name, case): trimmed_estimate(rounds[arm], Noise()).value for name, arm in arms.items()}
+        arms = {"shipped": SHIPPED} | {name: arm_under(table, job.space, bench, case) for name, table in tables.items()}
+        case_us[case] = times_us(case, {name: (bench, arm) for name, arm in arms.items()}, SCORING_ROUNDS)
 
     def step_us(name: str, cell: tuple[str, str, int]) -> float:
         uses = (use for use in workload if (use.model, use.quant, use.case.batch) == cell)
-        return sum(use.per_step * times_us[name, use.case] for use in uses)
+        return sum(use.per_step * case_us[use.case][name] for use in uses)
 
     cells = {(use.model, use.quant, use.case.batch) for use in workload}
     return {name: geometric_mean(step_us("shipped", cell) / step_us(name, cell) for cell in cells) for name in tables}

@@ -8,6 +8,10 @@ import pynvml
 
 from search_spaces.results import Conditions
 
+# Long enough that starting and ending a graph is 1 to 2% of its time.
+GRAPH_US = 200.0
+LEAST_FLUSH_BYTES = 32 << 20
+
 _READINGS: dict[str, Callable[[Any], float]] = {
     "sm_clock_mhz": lambda card: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM),
     "memory_clock_mhz": lambda card: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_MEM),

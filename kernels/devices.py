@@ -52,7 +52,7 @@ def find_device(asked: str | None) -> Device:
     """The device at an address or with a profile's name; by default the first GPU, else the first of any kind."""
     found = survey()
     if asked is None:
-        matches = sorted(found.devices, key=lambda device: not device.is_gpu)
+        matches = found.devices
     elif profile := profiles().get(asked.lower()):
         matches = [device for device in found.devices if profile.matches(device.name)]
     elif re.fullmatch(r"(cuda|opencl)(:\d+)?", asked.lower()):
@@ -62,7 +62,7 @@ def find_device(asked: str | None) -> Device:
             f"{asked!r} is no device; give cuda:N, opencl:N, adb:ID, ssh:HOST or a profile ({', '.join(profiles())})"
         )
     if matches:
-        return matches[0]
+        return min(matches, key=lambda device: not device.is_gpu)
     present = ", ".join(f"{device.address} ({device.name})" for device in found.devices) or "no device"
     hint = found.missing.get((asked or "opencl").lower().partition(":")[0], "choose one of those")
     raise InputError(f"{asked or 'a device'} was not found: this machine has {present}; {hint}")

@@ -1,6 +1,7 @@
 """Where gatetune keeps what it downloads and builds."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,17 @@ def cache_folder(*parts: str) -> Path:
     folder = Path(os.environ.get("GATETUNE_CACHE") or user_cache_path("gatetune")).absolute().joinpath(*parts)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """The file appears complete or not at all."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".gatetune-") as folder:
+        draft = Path(folder) / "draft"
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
 
 
 @contextmanager

@@ -11,10 +11,9 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from kernels.devices import Device, opencl_handles
-from kernels.reference import Bytes
+from kernels.reference import COLD_FACTOR, BuildError, Bytes
 from search_spaces.results import Check, Conditions, Timing
 
-COLD_FACTOR = 4
 # NVIDIA's OpenCL reports 4 MB for a 60 MB cache, so no GPU is believed to have less than this.
 _LEAST_GPU_CACHE = 128 << 20
 _LEAST_CPU_CACHE = 32 << 20
@@ -24,10 +23,6 @@ _TIMING_US = 800.0
 _MAX_REPEATS = 32
 
 _Op = TypeVar("_Op")
-
-
-class BuildError(Exception):
-    """The first error that the compiler printed."""
 
 
 class Call(NamedTuple):
@@ -43,10 +38,12 @@ class Call(NamedTuple):
 def check_of_failure(failure: Exception) -> Check:
     """What a failed build or a refused group size says of the arm. Any other failure is raised again."""
     if isinstance(failure, BuildError):
-        return Check("crashed", detail=f"it does not compile: {failure}")
+        return failure.check
     refusals = cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.INVALID_WORK_ITEM_SIZE
     if isinstance(failure, cl.Error) and failure.code in refusals:
         return Check("ineligible", detail="the device does not allow this group size")
+    if isinstance(failure, cl.Error) and failure.code == cl.status_code.INVALID_ARG_SIZE:
+        return Check("crashed", detail="an argument has another size than the kernel's parameter; give it a type")
     raise failure
 
 
@@ -82,9 +79,9 @@ class Queue:
     def write(self, buffer: Any, data: NDArray[Any], offset: int = 0) -> None:
         cl.enqueue_copy(self.queue, buffer, np.ascontiguousarray(data), dst_offset=offset)
 
-    def read(self, buffer: Any, size: int) -> Bytes:
+    def read(self, buffer: Any, size: int, offset: int = 0) -> Bytes:
         data = np.empty(size, np.uint8)
-        cl.enqueue_copy(self.queue, data, buffer)
+        cl.enqueue_copy(self.queue, data, buffer, src_offset=offset)
         return data
 
     def program(self, source: str, options: Sequence[str]) -> Any:
@@ -94,8 +91,7 @@ class Queue:
                 with warnings.catch_warnings(action="ignore"):
                     self._programs[key] = cl.Program(self.context, source).build(list(options))
             except cl.Error as error:
-                lines = [line.strip() for line in str(error).splitlines()]
-                raise BuildError(next((line for line in lines[1:] if "error" in line), lines[0])) from None
+                raise BuildError(str(error)) from None
         return self._programs[key]
 
     def _prepared(self, calls: Sequence[Call]) -> list[tuple[Any, tuple[int, ...], tuple[int, ...]]]:

@@ -1,11 +1,13 @@
-"""Random quantized weights, and how far an output may be from its float64 reference."""
+"""What all benches of kernels share: random quantized weights, and judging an output by its float64 reference."""
 
 from collections.abc import Callable
+from typing import Any
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from search_spaces.results import Check
 from search_spaces.weight_types import WEIGHT_TYPES
 
 Bytes = NDArray[np.uint8]
@@ -16,6 +18,20 @@ Dequantize = Callable[[Bytes], NDArray[np.float32]]
 POISON = 0xFF
 GUARD_BYTES = 4096
 WEIGHT_RMS = 0.03
+# Between two uses of a weight, this many times the cache is read.
+COLD_FACTOR = 4
+
+
+class BuildError(Exception):
+    """A kernel does not compile. Its text is the first error in the compiler's log."""
+
+    def __init__(self, log: str) -> None:
+        lines = [line.strip() for line in log.strip().splitlines()] or [""]
+        super().__init__(next((line for line in lines if "error" in line), lines[0])[:300])
+
+    @property
+    def check(self) -> Check:
+        return Check("crashed", detail=f"it does not compile: {self}")
 
 
 def gguf_dequantizer(weight_type: str) -> Dequantize | None:
@@ -50,14 +66,18 @@ def random_blocks(weight_type: str, count: int, rng: np.random.Generator, dequan
 class Expected:
     """A reference output, ready to be compared with many arms."""
 
-    def __init__(self, values: Floats) -> None:
-        self._values = values.astype(np.float32).ravel()
-        self._norm = float(np.sqrt(np.mean(np.square(values)))) or 1.0
+    def __init__(self, values: NDArray[Any], dtype: str = "float32") -> None:
+        """`dtype` is the output's. Whole numbers must be exact."""
+        self._is_exact = np.dtype(dtype).kind != "f"
+        self._values = values.astype(np.float32 if dtype == "float16" else dtype).ravel()
+        self._norm = float(np.sqrt(np.mean(np.square(values, dtype=np.float64)))) or 1.0
 
     def error(self, output: NDArray[np.generic]) -> float:
         """The relative distance, or an eighth of the worst element's where that is more, so one bad row shows."""
+        if self._is_exact:
+            return float((output.ravel() != self._values).any())
         with np.errstate(all="ignore"):
-            distance = np.abs(output.astype(np.float32, copy=False).ravel() - self._values)
+            distance = np.abs(output.astype(self._values.dtype, copy=False).ravel() - self._values)
             overall = np.sqrt(np.mean(np.square(distance))) / self._norm
             worst = np.max(distance / (np.abs(self._values) + self._norm))
         return float(max(overall, worst / 8)) if np.isfinite(overall) else float("inf")

@@ -1,10 +1,10 @@
-"""The arithmetic that a search space file may use. It is parsed and walked, never handed to `eval`."""
+"""The arithmetic that a search space file may use. It is parsed into closures, never handed to `eval`."""
 
 import ast
 import operator
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from search_spaces.work import Value
 
@@ -12,7 +12,7 @@ MAX_LENGTH = 1000
 _LIMIT = 1 << 63
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add,
+    ast.Add: lambda a, b: _number(a) + _number(b),
     ast.Sub: operator.sub,
     ast.Mult: lambda a, b: _number(a) * _number(b),
     ast.FloorDiv: operator.floordiv,
@@ -33,60 +33,97 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round_up": lambda a, b: -(-a // b) * b,
 }
 _CONSTANTS = {"true": True, "false": False}
+RESERVED = (*_CONSTANTS, *_FUNCTIONS)
+
+_Closure = Callable[[Mapping[str, Value]], Value]
 
 
 class ExpressionError(ValueError):
     """The message says what is wrong and what is allowed."""
 
 
+class Names(dict[str, Value]):
+    """Given values, and derived ones, each of which is worked out when it is first asked for."""
+
+    def __init__(self, given: Mapping[str, Value], derived: Mapping[str, Value]) -> None:
+        super().__init__(given)
+        self._derived = derived
+
+    def __missing__(self, name: str) -> Value:
+        return self.setdefault(name, evaluate(self._derived[name], self))
+
+
+class _Parsed(NamedTuple):
+    closure: _Closure
+    names: frozenset[str]
+
+
 def evaluate(expression: Value, names: Mapping[str, Value]) -> Value:
-    """A number or a boolean stands for itself; a string is an expression over `names`."""
+    """A number or a boolean stands for itself; a string is an expression, and `names` holds all that it uses."""
     if not isinstance(expression, str):
         return expression
     try:
-        return _value(_parse(expression), {**_CONSTANTS, **names})
+        return _parse(expression).closure(names)
     except (ArithmeticError, TypeError, RecursionError) as error:
-        raise ExpressionError(f"{expression!r} cannot be worked out ({error})") from None
+        raise ExpressionError(f"{expression!r} cannot be worked out ({error}); correct it") from None
+
+
+def names_in(expression: str) -> frozenset[str]:
+    return _parse(expression).names
 
 
 @cache
-def _parse(expression: str) -> ast.expr:
+def _parse(expression: str) -> _Parsed:
     if len(expression) > MAX_LENGTH:
-        raise ExpressionError(f"the expression is over {MAX_LENGTH} characters")
+        raise ExpressionError(f"the expression is over {MAX_LENGTH} characters; move parts of it to [derived]")
+    names: set[str] = set()
     try:
-        return ast.parse(" ".join(expression.split()), mode="eval").body
-    except (SyntaxError, ValueError, MemoryError):
-        raise ExpressionError(f"{expression!r} is not an expression") from None
+        return _Parsed(_closure(ast.parse(" ".join(expression.split()), mode="eval").body, names), frozenset(names))
+    except ExpressionError:
+        raise
+    except (SyntaxError, ValueError, MemoryError, RecursionError):
+        raise ExpressionError(f"{expression!r} is not an expression; write it as in Python") from None
 
 
-def _value(node: ast.expr, names: Mapping[str, Value]) -> Value:
-    result: Value
+def _closure(node: ast.expr, used: set[str]) -> _Closure:
+    def each_of(*nodes: ast.expr) -> list[_Closure]:
+        return [_closure(each, used) for each in nodes]
+
+    def applied(function: Callable[..., Any], *nodes: ast.expr) -> _Closure:
+        parts = each_of(*nodes)
+        return lambda names: _bounded(function(*[part(names) for part in parts]))
+
     match node:
         case ast.Constant(value=bool() | int() | str() as constant):
-            result = constant
+            return lambda _: _bounded(constant)
+        case ast.Name(id=name) if name in _CONSTANTS:
+            return lambda _: _CONSTANTS[name]
         case ast.Name(id=name):
-            if name not in names:
-                raise ExpressionError(f"{name!r} is unknown; the names here are {', '.join(names)}")
-            result = names[name]
+            used.add(name)
+            return operator.itemgetter(name)
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            result = _OPERATORS[type(op)](_value(left, names), _value(right, names))
+            return applied(_OPERATORS[type(op)], left, right)
         case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
-            result = _OPERATORS[type(op)](_value(operand, names))
+            return applied(_OPERATORS[type(op)], operand)
         case ast.BoolOp(op=op, values=values):
-            result = (all if isinstance(op, ast.And) else any)(_value(each, names) for each in values)
+            join, parts = all if isinstance(op, ast.And) else any, each_of(*values)
+            return lambda names: join(part(names) for part in parts)
         case ast.Compare(left=left, ops=ops, comparators=others) if all(type(op) in _OPERATORS for op in ops):
-            sides = [_value(each, names) for each in (left, *others)]
-            result = all(_OPERATORS[type(op)](a, b) for op, a, b in zip(ops, sides, sides[1:], strict=False))
+            tests = [_OPERATORS[type(op)] for op in ops]
+            return applied(lambda *sides: all(map(operator.call, tests, sides, sides[1:])), left, *others)
         case ast.IfExp(test=test, body=body, orelse=otherwise):
-            result = _value(body if _value(test, names) else otherwise, names)
+            holds, then, else_ = each_of(test, body, otherwise)
+            return lambda names: (then if holds(names) else else_)(names)
         case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
-            result = _FUNCTIONS[name](*(_number(_value(each, names)) for each in arguments))
-        case _:
-            allowed = f"+ - * // %, comparisons, and, or, not, if-else, {', '.join(_FUNCTIONS)}"
-            raise ExpressionError(f"{ast.unparse(node)!r} is not allowed; use whole numbers, {allowed}")
-    if isinstance(result, int) and abs(result) >= _LIMIT:
+            return applied(lambda *values: _FUNCTIONS[name](*map(_number, values)), *arguments)
+    allowed = f"+ - * // %, comparisons, and, or, not, if-else, {', '.join(_FUNCTIONS)}"
+    raise ExpressionError(f"{ast.unparse(node)!r} is not allowed; use whole numbers, {allowed}")
+
+
+def _bounded(value: Value) -> Value:
+    if isinstance(value, int) and abs(value) >= _LIMIT:
         raise OverflowError("it needs more than 64 bits")
-    return result
+    return value
 
 
 def _number(value: Value) -> int:

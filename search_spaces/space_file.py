@@ -1,211 +1,221 @@
-"""A search space file: kernels, their gates, and the launches that each setting makes."""
+"""A search space file as one device sees it: its space, its cases, and the launches that each arm makes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, NamedTuple
-
-from pydantic import Field, PositiveFloat, PositiveInt
+from typing import NamedTuple
 
 from search_spaces.errors import InputError
-from search_spaces.expression import ExpressionError, evaluate
+from search_spaces.expression import ExpressionError, Names, evaluate
 from search_spaces.formats import PACKAGE, from_data, read_toml
+from search_spaces.kernel_source import expanded
 from search_spaces.space import Gate, Route, Setting, Space
-from search_spaces.switches import STRICT, Name
+from search_spaces.space_checks import problems
+from search_spaces.space_keys import APIS, Api, Argument, BufferEntry, CaseEntry, Contents, LaunchEntry
+from search_spaces.weight_types import in_ggml_order
 from search_spaces.work import Arm, Case, Use, Value, Workload
 
 BUILTIN = PACKAGE / "builtin.toml"
 
-Sizes = Annotated[tuple[Value, ...], Field(min_length=1, max_length=3)]
+_RANGES = {
+    "int32": (-(1 << 31), 1 << 31),
+    "uint32": (0, 1 << 32),
+    "int64": (-(1 << 63), 1 << 63),
+    "uint64": (0, 1 << 63),
+    "local": (1, 1 << 31),
+}
 
 
-@dataclass(frozen=True, kw_only=True)
-class GateEntry(Gate):
-    __pydantic_config__: ClassVar = STRICT
-    shipped: Value
+class Scalar(NamedTuple):
+    """`kind` is a NumPy type, or `local` for so many bytes of local memory."""
+
+    kind: str
+    value: int | float
+
+    def __str__(self) -> str:
+        return str(self.value)
 
 
-@dataclass(frozen=True, kw_only=True)
-class BufferEntry:
-    """`input` and `cold` come from the Python file; of a `cold` one, enough copies rotate to miss the cache."""
+class Program(NamedTuple):
+    """What is compiled."""
 
-    __pydantic_config__: ClassVar = STRICT
-    role: Literal["input", "cold", "output", "scratch"]
-    dtype: Literal["float32", "float16", "float64", "int32", "uint32", "int8", "uint8"] = "float32"
-    # In elements. Inputs are as large as the arrays that the Python file gives.
-    size: Value = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class LaunchEntry:
-    __pydantic_config__: ClassVar = STRICT
-    when: Value = True
-    # If this is false the arm cannot run the case.
-    requires: Value = True
     source: str
-    kernel: Name
-    defines: dict[Name, Value] = field(default_factory=dict)
-    groups: Sizes
-    group_size: Sizes
-    # Buffers by name; anything else is an expression, passed as a 32-bit integer.
-    args: tuple[Value, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class CaseEntry:
-    __pydantic_config__: ClassVar = STRICT
-    model: str = "workload"
-    op: str = "op"
-    rows: PositiveInt
-    cols: PositiveInt = 1
-    count: PositiveFloat = 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Contents:
-    __pydantic_config__: ClassVar = STRICT
-    name: str
-    python: str
-    types: Annotated[tuple[Name, ...], Field(min_length=1)] = ("F32",)
-    batches: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1,)
-    tolerance: PositiveFloat = 1e-4
-    routes: Annotated[tuple[Route, ...], Field(min_length=1)] = (Route(name="default"),)
-    gates: Annotated[tuple[GateEntry, ...], Field(min_length=1)]
-    buffers: dict[Name, BufferEntry]
-    launches: tuple[LaunchEntry, ...]
-    cases: Annotated[tuple[CaseEntry, ...], Field(min_length=1)]
-    ragged: tuple[CaseEntry, ...] = ()
+    defines: tuple[tuple[str, Value], ...]
 
 
 class Launch(NamedTuple):
-    """A launch with every expression worked out."""
+    """A launch with every expression worked out. `key` is its place in the file."""
 
-    source: str
+    key: str
+    program: Program
     kernel: str
-    defines: tuple[tuple[str, Value], ...]
     groups: tuple[int, ...]
     group_size: tuple[int, ...]
-    args: tuple[str | int, ...]
+    shared_bytes: int
+    args: tuple[str | Scalar, ...]
 
     def __str__(self) -> str:
-        defines = "".join(f" {name}={value}" for name, value in self.defines)
+        defines = "".join(f" {name}={value}" for name, value in self.program.defines)
         shape = "/".join("x".join(map(str, sizes)) for sizes in (self.groups, self.group_size))
-        return f"{self.kernel}({','.join(map(str, self.args))}){defines} {shape}"
+        shared = f"+{self.shared_bytes}" if self.shared_bytes else ""
+        return f"{self.key.partition('.')[2]}:{self.kernel}({','.join(map(str, self.args))}){defines} {shape}{shared}"
 
 
 @dataclass(frozen=True)
 class SpaceFile:
     path: Path
     contents: Contents
+    # What expressions know of the device.
+    api: Api = "opencl"
+    gpu: bool = True
 
     @classmethod
     def load(cls, path: Path) -> "SpaceFile":
-        loaded = cls(path.absolute(), from_data(Contents, read_toml(path), str(path), "see docs/search-spaces.md"))
-        for key, problem in loaded._problems():
+        contents = from_data(Contents, read_toml(path), str(path), "see docs/search-spaces.md")
+        for key, problem in problems(contents, path.parent):
             raise InputError(f"{path}: {key}: {problem}")
-        return loaded
+        return cls(path.absolute(), contents)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A worker gets the sources as they were read, whatever has become of the files."""
+        return {**{each.name: getattr(self, each.name) for each in fields(self)}, "sources": self.sources}
+
+    def mistake(self, key: str, problem: str) -> InputError:
+        return InputError(f"{self.path}: {key}: {problem}")
+
+    @property
+    def apis(self) -> list[Api]:
+        return [api for api in APIS if any(api in launch.sources for launch in self.contents.launches)]
 
     @cached_property
     def space(self) -> Space:
         entries = self.contents.gates
+        idle = [each for i, each in enumerate(entries) if not self._value(f"gates.{i}.when", each.when, self._device)]
         return Space(
-            gates=tuple(Gate(**{k: v for k, v in vars(entry).items() if k != "shipped"}) for entry in entries),
-            routes=self.contents.routes,
-            generic=tuple(Setting(gate=entry.name, value=entry.shipped) for entry in entries),
+            gates=tuple(Gate(**{f.name: getattr(each, f.name) for f in fields(Gate)}) for each in entries),
+            routes=tuple(Route(**vars(each)) for each in self.contents.routes),
+            generic=tuple(Setting(gate=each.name, value=each.shipped) for each in entries),
+            fixed=tuple(each.name for each in idle),
+            skipped={each.name: f"it is tuned only when {each.when}" for each in idle},
         )
 
-    def beside(self, name: str) -> Path:
-        return self.path.parent / name
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """The text of each source for this API, with the files that it includes."""
+        names = (launch.sources[self.api] for launch in self.contents.launches if self.api in launch.sources)
+        return {name: expanded(self.path.parent / name) for name in names}
 
-    def files(self) -> list[Path]:
-        names = dict.fromkeys([self.contents.python, *(launch.source for launch in self.contents.launches)])
-        return [self.path, *map(self.beside, names)]
+    def text_of(self, program: Program) -> str:
+        return "".join(f"#define {name} {value}\n" for name, value in program.defines) + self.sources[program.source]
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return self.contents.options.get(self.api, ())
+
+    @property
+    def types(self) -> list[str]:
+        return in_ggml_order(name for entry in self.contents.cases for name in entry.types or self.contents.types)
 
     def workload(self, types: Sequence[str]) -> Workload:
         counts: dict[tuple[str, Case], float] = {}
-        for entry in self.contents.cases:
-            for case in (case for name in types for case in self.cases(entry, name)):
-                counts[entry.model, case] = counts.get((entry.model, case), 0) + entry.count
+        for entry, case in self._cases("cases", self.contents.cases, types):
+            counts[entry.model, case] = counts.get((entry.model, case), 0) + entry.count
         return tuple(Use(model, case.type, case, count) for (model, case), count in counts.items())
 
-    def cases(self, entry: CaseEntry, weight_type: str) -> list[Case]:
-        return [Case(entry.op, weight_type, entry.rows, entry.cols, batch) for batch in self.contents.batches]
+    def ragged(self, type_name: str) -> tuple[Case, ...]:
+        return tuple(case for _, case in self._cases("ragged", self.contents.ragged, [type_name]))
 
-    def launches(self, arm: Arm, case: Case) -> list[Launch]:
-        """What a forced route launches, in order; nothing if it cannot run the case."""
-        names = self._names(arm, case)
-        launches = []
-        for index, entry in enumerate(self.contents.launches):
-            key = f"launches.{index}"
-            if not self._value(f"{key}.when", entry.when, names):
-                continue
-            if not self._value(f"{key}.requires", entry.requires, names):
-                return []
-            defines = {name: self._value(f"{key}.defines.{name}", each, names) for name, each in entry.defines.items()}
-            launches.append(
-                Launch(
-                    entry.source,
-                    entry.kernel,
-                    tuple((name, int(each) if isinstance(each, bool) else each) for name, each in defines.items()),
-                    tuple(self._count(f"{key}.groups", each, names, 1) for each in entry.groups),
-                    tuple(self._count(f"{key}.group_size", each, names, 1) for each in entry.group_size),
-                    tuple(
-                        str(each)
-                        if each in self.contents.buffers
-                        else self._count(f"{key}.args", each, names, -(1 << 31))
-                        for each in entry.args
-                    ),
-                )
-            )
-        return launches
+    def buffers(self, case: Case) -> dict[str, BufferEntry]:
+        return {name: each for name, each in self.contents.buffers.items() if not each.ops or case.op in each.ops}
 
     def buffer_size(self, name: str, case: Case) -> int:
         """In elements. It may not depend on gates, since arms share their buffers."""
-        return self._count(f"buffers.{name}.size", self.contents.buffers[name].size, case._asdict(), 1)
+        names = Names({**self._device, **case._asdict()}, self.contents.derived)
+        return self._whole(f"buffers.{name}.size", self.contents.buffers[name].size, names, (1, 1 << 40))
 
-    def _names(self, arm: Arm, case: Case) -> dict[str, Value]:
-        return {**case._asdict(), "route": arm.route, **self.space.shipped_values(case), **dict(arm.settings)}
+    def broken_constraint(self, arm: Arm, case: Case) -> str | None:
+        """The key of the first constraint that rules the arm out on the case."""
+        names = self._names(arm, case)
+        tests = ((f"constraints.{index}", test) for index, test in enumerate(self.contents.constraints))
+        return next((key for key, test in tests if not self._value(key, test, names)), None)
+
+    def allows(self, arm: Arm, case: Case) -> bool:
+        return self.broken_constraint(arm, case) is None
+
+    def dispatch(self, arm: Arm, case: Case) -> tuple[str, tuple[Launch, ...]]:
+        """The route that runs, and its launches. Shipped takes the first admitted route that can run the case."""
+        if (arm, case) not in self._dispatched:
+            space = self.space
+            arms = map(Arm, space.admitted(space.shipped_values(case), case)) if arm.is_shipped else [arm]
+            able = ((each.route, found) for each in arms if (found := self._launches(each, case)))
+            self._dispatched[arm, case] = next(able, ("", ()))
+        return self._dispatched[arm, case]
+
+    @cached_property
+    def _dispatched(self) -> dict[tuple[Arm, Case], tuple[str, tuple[Launch, ...]]]:
+        return {}
+
+    @property
+    def _device(self) -> dict[str, Value]:
+        return {"api": self.api, "gpu": self.gpu}
+
+    def _cases(self, key: str, entries: Sequence[CaseEntry], types: Sequence[str]) -> Iterable[tuple[CaseEntry, Case]]:
+        for index, each in enumerate(entries):
+            if self._value(f"{key}.{index}.when", each.when, self._device):
+                for name in (name for name in types if name in (each.types or self.contents.types)):
+                    for batch in each.batches or self.contents.batches:
+                        yield each, Case(each.op, name, each.rows, each.cols, batch, each.experts, each.used)
+
+    def _launches(self, arm: Arm, case: Case) -> tuple[Launch, ...]:
+        if not self.allows(arm, case):
+            return ()
+        names, launches = self._names(arm, case), []
+        for index, entry in enumerate(self.contents.launches):
+            key = f"launches.{index}"
+            if self.api in entry.sources and self._value(f"{key}.when", entry.when, names):
+                if not self._value(f"{key}.requires", entry.requires, names):
+                    return ()
+                launches.append(self._launch(key, entry, names, case))
+        return tuple(launches)
+
+    def _launch(self, key: str, entry: LaunchEntry, names: Names, case: Case) -> Launch:
+        values = {name: self._value(f"{key}.defines.{name}", each, names) for name, each in entry.defines.items()}
+        defines = tuple((name, int(each) if isinstance(each, bool) else each) for name, each in values.items())
+        return Launch(
+            key,
+            Program(entry.sources[self.api], defines),
+            entry.kernel,
+            tuple(self._whole(f"{key}.groups", each, names, (1, 1 << 31)) for each in entry.groups),
+            tuple(self._whole(f"{key}.group_size", each, names, (1, 1 << 31)) for each in entry.group_size),
+            self._whole(f"{key}.shared_bytes", entry.shared_bytes, names, (0, 1 << 31)),
+            tuple(self._argument(f"{key}.args.{at}", each, names, case) for at, each in enumerate(entry.args)),
+        )
+
+    def _argument(self, key: str, argument: Argument, names: Names, case: Case) -> str | Scalar:
+        kind, given = next(iter(argument.items())) if isinstance(argument, dict) else ("", argument)
+        if isinstance(given, float):
+            return Scalar(kind or "float32", given)
+        value = self._value(key, given, names)
+        if not kind and isinstance(value, str):
+            if value not in self.buffers(case):
+                raise self.mistake(key, f"{value!r} is no buffer of the op {case.op!r}; give a buffer or a number")
+            return value
+        return Scalar(kind or "int32", self._whole(key, given, names, _RANGES.get(kind or "int32", _RANGES["int64"])))
+
+    def _names(self, arm: Arm, case: Case) -> Names:
+        gates = {**self.space.shipped_values(case), **dict(arm.settings)}
+        buffers = {name: name for name in self.contents.buffers}
+        return Names({**self._device, **case._asdict(), "route": arm.route, **gates, **buffers}, self.contents.derived)
 
     def _value(self, key: str, expression: Value, names: Mapping[str, Value]) -> Value:
         try:
             return evaluate(expression, names)
         except ExpressionError as error:
-            raise InputError(f"{self.path}: {key}: {error}") from None
+            raise self.mistake(key, str(error)) from None
 
-    def _count(self, key: str, expression: Value, names: Mapping[str, Value], least: int) -> int:
+    def _whole(self, key: str, expression: Value, names: Names, bounds: tuple[int, int]) -> int:
         value = self._value(key, expression, names)
-        if isinstance(value, str) or not least <= value < 1 << 31:
-            raise InputError(f"{self.path}: {key}: {expression!r} gives {value!r}; it must be from {least} to 2^31 - 1")
+        if isinstance(value, str) or not bounds[0] <= value < bounds[1]:
+            raise self.mistake(key, f"{expression!r} gives {value!r}; it must be from {bounds[0]} to {bounds[1] - 1}")
         return int(value)
-
-    def _problems(self) -> Iterator[tuple[str, str]]:
-        contents = self.contents
-        routes = [route.name for route in contents.routes]
-        taken = {*Case._fields, "route", "true", "false", *contents.buffers}
-        for index, gate in enumerate(contents.gates):
-            if not (gate.name.isidentifier() and gate.name.isascii()) or gate.name in taken:
-                yield f"gates.{index}.name", f"{gate.name!r} is taken or is no C identifier; choose another name"
-            taken.add(gate.name)
-            if gate.shipped not in gate.values or len({type(value) for value in gate.values}) > 1:
-                yield f"gates.{index}.values", "they must be of one type and include `shipped`; correct them"
-            if gate.kind != "choice" and (type(gate.shipped) is not int or gate.per or gate.knob):
-                yield f"gates.{index}", "a cutoff is one whole number; give it numbers, and no `per` or `knob`"
-            if gate.kind != "choice" and gate.name not in [route.cutoff for route in contents.routes]:
-                yield f"gates.{index}", "no route has this cutoff; name it as a route's `cutoff`"
-            if unknown := set(gate.routes) - set(routes):
-                yield f"gates.{index}.routes", f"there is no route {min(unknown)!r}; choose from {', '.join(routes)}"
-        cutoffs = [gate.name for gate in contents.gates if gate.kind != "choice"]
-        for index, route in enumerate(contents.routes):
-            if route.cutoff not in (None, *cutoffs):
-                yield f"routes.{index}.cutoff", f"{route.cutoff!r} is not a gate of kind max or min; declare it"
-            if Arm(route.name).is_shipped:
-                yield f"routes.{index}.name", f"{route.name!r} is taken; choose another name"
-        if not any(buffer.role == "output" for buffer in contents.buffers.values()):
-            yield "buffers", 'there is nothing to check; give a buffer the role "output"'
-        for index, launch in enumerate(contents.launches):
-            if len(launch.groups) != len(launch.group_size):
-                yield f"launches.{index}.groups", "it needs as many entries as `group_size`; correct one of them"
-        for path in self.files():
-            if not path.is_file():
-                yield path.name, f"there is no file {path}; paths are relative to the search space file"

@@ -1,14 +1,13 @@
 """Tables as files."""
 
 import json
-import os
-import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from db import bundle
 from db.store import Store
+from kernels import folders
 from reports import environment
 from reports.header import header
 from reports.markdown import markdown
@@ -89,12 +88,6 @@ def write_whole(path: Path, content: bytes) -> None:
         if path.exists() and not path.is_file():
             path.write_bytes(content)
             return
-        target = path.resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".gatetune-") as folder:
-            draft = Path(folder) / "draft"
-            with draft.open("wb") as file:
-                file.write(content)
-                os.fsync(file.fileno())
-            draft.replace(target)
+        folders.write_whole(path.resolve(), content)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; give another path with -o") from None

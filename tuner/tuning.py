@@ -84,7 +84,7 @@ def tune(
             )  # fmt: skip
             job = whole_model_job(request, listener.say)
         else:
-            found = find_device(device)
+            found = find_device(device or _only_api(kernels))
             job = make_job(found, kernels, source, gates, types, models, all_variants, seed, listener)
             stack.enter_context(sole_use(found.address))
         for gate, reason in job.space.skipped.items():
@@ -138,19 +138,29 @@ def make_job(
         built = cuda_job.build_for(tree, device.arch, chosen, all_variants, partial(listener.advance, "Building"))
         job = cuda_job.cuda_job(device, tree, built, chosen, loaded, all_variants, seed)
     else:
-        if kernels != "builtin" and not Path(kernels).exists():
-            raise InputError(
-                f"there are no kernels {str(kernels)!r}; give llama.cpp, llama-bench, builtin or a search space file"
-            )
+        file = _space_file(kernels)
         if source is not None or all_variants:
             raise InputError("--source and --all-variants are for llama.cpp's kernels; leave them out")
-        file = SpaceFile.load(BUILTIN if kernels == "builtin" else Path(kernels))
         file.space.only(gates)
         job = declared_job(file, device, types, load_models(models) if models else (), seed)
         listener.say(f"Tuning {device.name} ({device.address}) with the {file.contents.name} kernels, {why}")
 
     job = replace(job, space=job.space.only(gates))
     return replace(job, workload=_reached(job))
+
+
+def _space_file(kernels: str | Path) -> SpaceFile:
+    if kernels != "builtin" and not Path(kernels).exists():
+        raise InputError(
+            f"there are no kernels {str(kernels)!r}; give llama.cpp, llama-bench, builtin or a search space file"
+        )
+    return SpaceFile.load(BUILTIN if kernels == "builtin" else Path(kernels))
+
+
+def _only_api(kernels: str | Path | None) -> str | None:
+    """The API of a search space file that has kernels for just one."""
+    apis = _space_file(kernels).apis if kernels is not None and kernels != cuda_job.KERNELS else []
+    return apis[0] if len(apis) == 1 else None
 
 
 def _reached(job: Job) -> Workload:

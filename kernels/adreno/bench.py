@@ -16,8 +16,17 @@ from kernels.adreno.launches import MAX_SPLIT, Choice, Image, Kernel, compile_op
 from kernels.adreno.packing import Planes, pack
 from kernels.devices import Device
 from kernels.llama.source import Tree
-from kernels.opencl_queue import BuildError, Call, Queue, check_of_failure, time_each
-from kernels.reference import GUARD_BYTES, POISON, Bytes, Expected, fault_of, gguf_dequantizer, random_blocks
+from kernels.opencl_queue import Call, Queue, check_of_failure, time_each
+from kernels.reference import (
+    GUARD_BYTES,
+    POISON,
+    BuildError,
+    Bytes,
+    Expected,
+    fault_of,
+    gguf_dequantizer,
+    random_blocks,
+)
 from search_spaces.results import Check, Conditions, Timing
 from search_spaces.space import Space
 from search_spaces.weight_types import WEIGHT_TYPES

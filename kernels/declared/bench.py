@@ -1,130 +1,131 @@
-"""Check and time a search space file's kernels on an OpenCL device."""
+"""Checking a search space file's kernels, which is the same under CUDA and OpenCL."""
 
-import runpy
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 from numpy.typing import NDArray
 
-from kernels.declared.ring import Rings
-from kernels.devices import Device
-from kernels.opencl_queue import BuildError, Call, Queue, check_of_failure, time_each
-from kernels.reference import GUARD_BYTES, POISON, Expected, fault_of
-from search_spaces.errors import GatetuneError
+from kernels.declared.arrays import PythonFile
+from kernels.reference import GUARD_BYTES, Bytes, Expected, fault_of
 from search_spaces.results import Check, Conditions, Timing
 from search_spaces.space_file import Launch, SpaceFile
 from search_spaces.work import Arm, Case
 
+Launches = tuple[Launch, ...]
+
 
 @dataclass
-class _Loaded:
-    """A case's data. `buffers` holds all but the cold inputs, which come from a ring."""
+class Written:
+    """An output or a scratch buffer. Guard bytes follow its `size` bytes."""
 
-    buffers: dict[str, Any]
-    cold: dict[str, NDArray[Any]]
-    expected: dict[str, Expected]
+    size: int
+    dtype: str
+    start: NDArray[Any] | None
+    expected: Expected | None
 
 
-class DeclaredBench:
-    def __init__(self, file: SpaceFile, device: Device, seed: int) -> None:
-        self._file, self._seed = file, seed
-        self._queue = Queue(device)
-        self._python = runpy.run_path(str(file.beside(file.contents.python)))
-        for name in ("inputs", "reference"):
-            if not callable(self._python.get(name)):
-                raise GatetuneError(f"{file.contents.python} has no function {name}; see docs/search-spaces.md")
-        self._sources = {
-            each.source: file.beside(each.source).read_text("utf-8-sig") for each in file.contents.launches
-        }
-        self._cases: dict[Case, _Loaded] = {}
-        self._rings = Rings(self._queue)
+@dataclass(eq=False)
+class Loaded:
+    """A case on the device. `buffers` holds all but the cold inputs, of which each bench keeps copies its own way."""
+
+    buffers: dict[str, Any] = field(default_factory=dict)
+    cold: dict[str, NDArray[Any]] = field(default_factory=dict)
+    written: dict[str, Written] = field(default_factory=dict)
+    checks: dict[Launches, Check] = field(default_factory=dict)
+
+
+class DeclaredBench(ABC):
+    def __init__(self, file: SpaceFile, seed: int) -> None:
+        self._file = file
+        self._python = PythonFile(file, seed)
+        self._cases: dict[Case, Loaded] = {}
+        self._cold_arrays: dict[tuple[int, int], NDArray[Any]] = {}
 
     def check(self, arm: Arm, case: Case) -> Check:
-        route, launches = self._launches(arm, case)
+        route, launches = self._file.dispatch(arm, case)
         if not launches:
             return Check("ineligible", detail="no launch takes this case")
-        loaded, entries = self._load(case), self._file.contents.buffers
-        for name, buffer in loaded.buffers.items():
-            if entries[name].role != "input":
-                self._queue.write(buffer, np.full(buffer.size, POISON, np.uint8))
-        buffers = loaded.buffers | self._rings.of(loaded.cold).take()
-        try:
-            self._queue.run(self._calls(launches, buffers))
-        except (BuildError, cl.Error) as failure:
-            return check_of_failure(failure)
-
-        worst, faults = 0.0, []
-        for name, buffer in loaded.buffers.items():
-            if entries[name].role != "input":
-                raw = self._queue.read(buffer, buffer.size)
-                expected = loaded.expected.get(name)
-                error = expected.error(raw[:-GUARD_BYTES].view(entries[name].dtype)) if expected else 0.0
-                faults.append(fault_of(error, self._file.contents.tolerance, raw[-GUARD_BYTES:]))
-                worst = max(worst, error)
-        fault = next(filter(None, faults), "")
-        return Check("wrong" if fault else "ok", route, " + ".join(map(str, launches)), worst, fault)
+        loaded = self._load(case)
+        if launches not in loaded.checks:
+            loaded.checks[launches] = self._checked(launches, loaded)
+        check = loaded.checks[launches]
+        return check._replace(route=route) if check.path else check
 
     def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:
-        loaded = self._load(case)
-        ring = self._rings.of(loaded.cold)
+        return self._time(self._load(case), [self._file.dispatch(arm, case)[1] for arm in arms])
 
-        def run(launches: Sequence[Launch], repeats: int) -> Timing:
-            copies = [loaded.buffers | ring.take() for _ in range(repeats)]
-            return self._queue.run([call for buffers in copies for call in self._calls(launches, buffers)], repeats)
+    @abstractmethod
+    def telemetry(self) -> dict[str, float]: ...
 
-        return time_each([self._launches(arm, case)[1] for arm in arms], run)
+    @abstractmethod
+    def conditions(self) -> Conditions: ...
 
-    def telemetry(self) -> dict[str, float]:
-        return {}
+    @abstractmethod
+    def _allocate(self, size: int) -> Any: ...
 
-    def conditions(self) -> Conditions:
-        return self._queue.conditions()
+    @abstractmethod
+    def _write(self, buffer: Any, data: NDArray[Any]) -> None: ...
 
-    def _launches(self, arm: Arm, case: Case) -> tuple[str, list[Launch]]:
-        """Shipped takes the first route that its cutoffs admit and that can run the case."""
-        space = self._file.space
-        arms = [Arm(route) for route in space.admitted(space.shipped_values(case), case)] if arm.is_shipped else [arm]
-        return next(((each.route, found) for each in arms if (found := self._file.launches(each, case))), ("", []))
+    @abstractmethod
+    def _poison(self, buffer: Any) -> None: ...
 
-    def _calls(self, launches: Sequence[Launch], buffers: dict[str, Any]) -> list[Call]:
-        return [
-            Call(
-                self._queue.program(self._sources[launch.source], [f"-D{k}={value}" for k, value in launch.defines]),
-                launch.kernel,
-                [buffers[each] if isinstance(each, str) else each for each in launch.args],
-                launch.groups,
-                launch.group_size,
-            )
-            for launch in launches
-        ]
+    @abstractmethod
+    def _read(self, buffer: Any, size: int, offset: int) -> Bytes: ...
 
-    def _load(self, case: Case) -> _Loaded:
+    @abstractmethod
+    def _run(self, loaded: Loaded, launches: Launches) -> Check | None:
+        """Launch them once and wait. Returns why not, if they do not compile or the device refuses them."""
+
+    @abstractmethod
+    def _time(self, loaded: Loaded, arms: Sequence[Launches]) -> list[Timing]: ...
+
+    @abstractmethod
+    def _forget(self) -> None:
+        """Let go of all that was made for the cases loaded so far."""
+
+    def _checked(self, launches: Launches, loaded: Loaded) -> Check:
+        for name, each in loaded.written.items():
+            self._poison(loaded.buffers[name])
+            if each.start is not None:
+                self._write(loaded.buffers[name], each.start)
+        if refusal := self._run(loaded, launches):
+            return refusal
+        worst, faults = 0.0, []
+        for name, each in loaded.written.items():
+            buffer = loaded.buffers[name]
+            error = each.expected.error(self._read(buffer, each.size, 0).view(each.dtype)) if each.expected else 0.0
+            fault = fault_of(error, self._file.contents.tolerance, self._read(buffer, GUARD_BYTES, each.size))
+            faults += [f"{name}: {fault}"] if fault else []
+            worst = max(worst, error)
+        return Check("wrong" if faults else "ok", "", " + ".join(map(str, launches)), worst, "".join(faults[:1]))
+
+    def _load(self, case: Case) -> Loaded:
         if case not in self._cases:
-            # The batch is left out, so that the cases of one matrix share their cold inputs.
-            rng = np.random.default_rng([self._seed, zlib.crc32(str(case._replace(batch=1)).encode())])
-            arrays = self._python["inputs"](case, rng)
-            results = self._python["reference"](case, arrays)
-            loaded = _Loaded({}, {}, {})
-            for name, entry in self._file.contents.buffers.items():
-                if entry.role in ("input", "cold") and name not in arrays:
-                    raise GatetuneError(f"inputs() in {self._file.contents.python} gives no {name!r}; return it too")
+            if any(other.type != case.type for other in self._cases):
+                self._forget()
+                self._cases.clear()
+                self._cold_arrays.clear()
+            (given, results), loaded = self._python.arrays(case), Loaded()
+            for name, entry in self._file.buffers(case).items():
                 if entry.role == "cold":
-                    loaded.cold[name] = self._rings.share(arrays[name])
+                    loaded.cold[name] = self._shared(given[name])
                 elif entry.role == "input":
-                    loaded.buffers[name] = self._queue.buffer(arrays[name].nbytes)
-                    self._queue.write(loaded.buffers[name], arrays[name])
+                    loaded.buffers[name] = self._allocate(given[name].nbytes)
+                    self._write(loaded.buffers[name], given[name])
                 else:
-                    size = self._file.buffer_size(name, case)
-                    loaded.buffers[name] = self._queue.buffer(size * np.dtype(entry.dtype).itemsize + GUARD_BYTES)
-                    if entry.role == "output":
-                        if np.size(results.get(name, ())) != size:
-                            raise GatetuneError(
-                                f"reference() must give {size} values for {name!r} on {case}; correct it"
-                            )
-                        loaded.expected[name] = Expected(np.asarray(results[name], np.float64))
+                    size = self._file.buffer_size(name, case) * np.dtype(entry.dtype).itemsize
+                    expected = Expected(results[name], entry.dtype) if entry.role == "output" else None
+                    loaded.buffers[name] = self._allocate(size + GUARD_BYTES)
+                    loaded.written[name] = Written(size, entry.dtype, given.get(name), expected)
             self._cases[case] = loaded
         return self._cases[case]
+
+    def _shared(self, array: NDArray[Any]) -> NDArray[Any]:
+        """One object for equal arrays, so that the cases that have them share their copies on the device."""
+        if any(array is each for each in self._cold_arrays.values()):
+            return array
+        return self._cold_arrays.setdefault((array.nbytes, zlib.crc32(array.data)), array)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from kernels.cuda_card import Card
+from kernels.cuda_card import GRAPH_US, LEAST_FLUSH_BYTES, Card
 from kernels.devices import Device
 from kernels.llama.ggml import Buffer, Ggml, declare
 from kernels.llama.graphs import CaseGraph
@@ -17,17 +17,14 @@ from kernels.llama.launches import Launched, read_launches
 from kernels.llama.operands import MAX_GROUPS, Operands, align, matrices_in, vectors_in
 from kernels.llama.toolkit import compute_capability
 from kernels.llama.workshop import BACKEND, BASE
+from kernels.reference import COLD_FACTOR
 from search_spaces.results import Check, Conditions, Timing
 from search_spaces.space import Space
 from search_spaces.weight_types import size_bytes
 from search_spaces.work import ROUTER_OP, Arm, Case
 
-# Long enough that starting and ending a graph is 1 to 2% of its time.
-GRAPH_US = 200.0
-COLD_FACTOR = 4
 # The kernels round their inputs to 8 bits, which costs about 0.01; Blackwell's FP4 kernels round them to 4.
 TOLERANCE, FP4_TOLERANCE, ROUTER_TOLERANCE = 0.04, 0.25, 1e-4
-_LEAST_FLUSH_BYTES = 32 << 20
 _KEPT_GRAPHS = 1500
 
 
@@ -99,7 +96,7 @@ class CudaBench:
         self._release = declare(driver, "gatetune_release", "vp")
         self._time = declare(driver, "gatetune_time", "vpppzp")
 
-        self._flush = Buffer(self._ggml, align(max(COLD_FACTOR * setup.device.cache_bytes, _LEAST_FLUSH_BYTES)))
+        self._flush = Buffer(self._ggml, align(max(COLD_FACTOR * setup.device.cache_bytes, LEAST_FLUSH_BYTES)))
         self._flush.fill(0, self._flush.size, 0)
         scratch = max(16 << 20, *(16 * vectors_in(case) * case.cols for case in setup.cases))
         declare(driver, "gatetune_reserve", "vpz")(self._ggml.backend, scratch)

@@ -1,0 +1,74 @@
+"""A case's inputs and right answers, from the Python file that a search space names."""
+
+import runpy
+import traceback
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from search_spaces.space_file import SpaceFile
+from search_spaces.work import Case
+
+Arrays = Mapping[str, NDArray[Any]]
+
+_T = TypeVar("_T")
+
+
+class CaseArrays(NamedTuple):
+    # The inputs, and each output or scratch buffer that has values to start from.
+    given: Arrays
+    results: Arrays
+
+
+class PythonFile:
+    """Whatever goes wrong in it is the search space's mistake, and no kernel's."""
+
+    def __init__(self, file: SpaceFile, seed: int) -> None:
+        self._file, self._seed = file, seed
+        self._path = file.path.parent / file.contents.python
+        self._names = self._guarded("loading it", lambda: runpy.run_path(str(self._path)))
+        for name in ("inputs", "reference"):
+            if not callable(self._names.get(name)):
+                raise file.mistake("python", f"{self._path.name} has no function {name}; see docs/search-spaces.md")
+
+    def arrays(self, case: Case) -> CaseArrays:
+        # The batch is left out, so that the cases of one matrix can share their cold inputs.
+        rng = np.random.default_rng([self._seed, zlib.crc32(repr(case._replace(batch=1)).encode())])
+        returned = self._call("inputs", case, rng)
+        results = self._call("reference", case, dict(returned))
+        given = {}
+        for name, entry in self._file.buffers(case).items():
+            size = self._file.buffer_size(name, case) if entry.is_written else None
+            if name in returned or not entry.is_written:
+                array = self._checked("inputs", returned, name, size, case)
+                given[name] = np.ascontiguousarray(array, entry.dtype if entry.is_written else None)
+            if entry.role == "output" and not np.isfinite(self._checked("reference", results, name, size, case)).all():
+                raise self._file.mistake("python", f"reference() gives {name!r} a NaN or an infinity; avoid them")
+        return CaseArrays(given, results)
+
+    def _call(self, function: str, case: Case, argument: object) -> dict[str, NDArray[Any]]:
+        what = f"{function}() on {case}"
+        returned = self._guarded(what, lambda: self._names[function](case, argument))
+        if not isinstance(returned, Mapping):
+            raise self._file.mistake("python", f"{what} gives no dict; return one, from buffers' names to arrays")
+        return self._guarded(what, lambda: {name: np.asarray(each) for name, each in returned.items()})
+
+    def _checked(self, function: str, arrays: Arrays, name: str, size: int | None, case: Case) -> NDArray[Any]:
+        array = arrays.get(name)
+        if array is None or not array.size or array.dtype.hasobject or (size and array.dtype.kind not in "biuf"):
+            raise self._file.mistake("python", f"{function}() gives no numbers for {name!r} on {case}; return them")
+        if size not in (None, array.size):
+            problem = f"it is {size} on {case}, but {function}() gives {array.size} values; correct one of them"
+            raise self._file.mistake(f"buffers.{name}.size", problem)
+        return array
+
+    def _guarded(self, what: str, work: Callable[[], _T]) -> _T:
+        try:
+            return work()
+        except (Exception, SystemExit) as error:
+            frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == str(self._path)]
+            place = f"{self._path.name}, line {frames[-1].lineno}" if frames else self._path.name
+            raise self._file.mistake("python", f"{what} fails at {place}: {error!r}; correct it") from None

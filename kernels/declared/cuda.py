@@ -1,0 +1,217 @@
+"""A search space file's kernels on a CUDA card, timed as graphs in the way that llama.cpp's are."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from kernels.cuda_card import GRAPH_US, LEAST_FLUSH_BYTES, Card
+from kernels.declared.bench import DeclaredBench, Launches, Loaded
+from kernels.declared.nvrtc import CudaCompiler
+from kernels.devices import Device
+from kernels.kept import Kept
+from kernels.reference import COLD_FACTOR, POISON, BuildError, Bytes
+from search_spaces.errors import GatetuneError
+from search_spaces.results import Check, Conditions, Timing
+from search_spaces.space_file import Launch, Program, SpaceFile
+
+MAX_REPEATS = 32
+_KEPT_GRAPHS = 200
+_OUT_OF_MEMORY = 2
+_OWN_KERNELS = """
+// Reading, unlike clearing, leaves no dirty lines for the timed kernels to write back.
+extern "C" __global__ void read_all(int4 * zeros, const unsigned long long count) {
+    int any = 0;
+    for (unsigned long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+        any |= zeros[i].x | zeros[i].y | zeros[i].z | zeros[i].w;
+    }
+    if (any) {
+        zeros->x = any;
+    }
+}
+"""
+
+
+@dataclass
+class _Copies:
+    """Of some cold inputs: one for each repeat in a graph. The graphs that point into them go when they do."""
+
+    buffers: list[dict[str, Any]] = field(default_factory=list)
+    graphs: Kept[tuple[Loaded, Launches], Any] = field(default_factory=lambda: Kept(_KEPT_GRAPHS))
+
+
+class CudaBench(DeclaredBench):
+    def __init__(self, file: SpaceFile, device: Device, seed: int) -> None:
+        super().__init__(file, seed)
+        self._card, self._cache_bytes = Card(device.index), device.cache_bytes
+        self._bandwidth_gb_s = self._card.copy_bandwidth_gb_s()
+        card = cupy.cuda.Device(device.index)
+        card.use()
+        self._limits: dict[str, int] = card.attributes
+        self._stream = cupy.cuda.Stream()
+        self._events = cupy.cuda.Event(), cupy.cuda.Event()
+        self._compiler = CudaCompiler(device.arch, file.options)
+        self._kernels: dict[tuple[Program, str], Any] = {}
+        self._read_all = self._kernel_in(_OWN_KERNELS, "read_all")
+        self._zeros = self._allocate(max(COLD_FACTOR * device.cache_bytes, LEAST_FLUSH_BYTES))
+        cupy.cuda.runtime.memset(self._zeros.ptr, 0, self._zeros.size)
+        self._copies: Kept[tuple[int, ...], _Copies] = Kept(self._card.free_bytes() // 4)
+        self._repeats: dict[Loaded, int] = {}
+
+    def telemetry(self) -> dict[str, float]:
+        return self._card.telemetry()
+
+    def conditions(self) -> Conditions:
+        nothing = partial(self._read_all, (1,), (1,), (np.uint64(0), np.uint64(0)), stream=self._stream)
+        graph = self._captured([nothing] * MAX_REPEATS)
+        launch_us = min(self._timed(graph, MAX_REPEATS, cold=False).time_us for _ in range(5))
+        return {
+            "bandwidth_gb_s": round(self._bandwidth_gb_s),
+            "cache_mib": self._cache_bytes >> 20,
+            "launch_us": round(launch_us, 1),
+        }
+
+    def _allocate(self, size: int) -> Any:
+        """Not from CuPy's pool, so that a memory checker knows where each buffer ends."""
+        try:
+            return cupy.cuda.Memory(size)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+        raise GatetuneError(f"the card has no room for {size >> 20} MiB more; free its memory, or use smaller cases")
+
+    def _write(self, buffer: Any, data: NDArray[Any]) -> None:
+        cupy.cuda.runtime.memcpy(buffer.ptr, data.ctypes.data, data.nbytes, cupy.cuda.runtime.memcpyHostToDevice)
+
+    def _poison(self, buffer: Any) -> None:
+        cupy.cuda.runtime.memset(buffer.ptr, POISON, buffer.size)
+
+    def _read(self, buffer: Any, size: int, offset: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        cupy.cuda.runtime.memcpy(data.ctypes.data, buffer.ptr + offset, size, cupy.cuda.runtime.memcpyDeviceToHost)
+        return data
+
+    def _run(self, loaded: Loaded, launches: Launches) -> Check | None:
+        try:
+            if not all(map(self._fits, launches)):
+                return Check("ineligible", detail="the card does not allow this grid, block or shared memory")
+        except BuildError as failure:
+            return failure.check
+        for call in self._calls(loaded, launches, 1):
+            call()
+        self._stream.synchronize()
+        return None
+
+    def _time(self, loaded: Loaded, arms: Sequence[Launches]) -> list[Timing]:
+        cold = bool(loaded.cold)
+        if loaded not in self._repeats:
+            once = self._timed(self._graph(loaded, arms[0], 1), 1, cold)
+            self._repeats[loaded] = min(math.ceil(GRAPH_US / (once.device_us or 1)), MAX_REPEATS)
+        repeats, kept = self._repeats[loaded], self._copies_of(loaded, 0).graphs
+        graphs = [kept.get((loaded, each), 1, partial(self._graph, loaded, each, repeats)) for each in arms]
+        # Whichever launch came first after a pause would be slower, so that one is not counted.
+        graphs[0].launch(self._stream)
+        return [self._timed(graph, repeats, cold) for graph in graphs]
+
+    def _forget(self) -> None:
+        self._copies.clear()
+        self._repeats.clear()
+
+    def _kernel_in(self, text: str, name: str) -> Any:
+        kernel = cupy.RawModule(path=str(self._compiler.cubin(text))).get_function(name)
+        kernel.compile()  # This loads it, which may not happen while a graph is captured.
+        return kernel
+
+    def _kernel(self, launch: Launch) -> Any:
+        key = launch.program, launch.kernel
+        if key not in self._kernels:
+            self._kernels[key] = self._kernel_in(self._file.text_of(launch.program), launch.kernel)
+        kernel = self._kernels[key]
+        if kernel.max_dynamic_shared_size_bytes < launch.shared_bytes <= self._shared_room(kernel):
+            kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
+        return kernel
+
+    def _shared_room(self, kernel: Any) -> int:
+        return self._limits["MaxSharedMemoryPerBlockOptin"] - int(kernel.shared_size_bytes)
+
+    def _fits(self, launch: Launch) -> bool:
+        kernel = self._kernel(launch)
+        sizes = {"Grid": launch.groups, "Block": launch.group_size}
+        return (
+            math.prod(launch.group_size) <= kernel.max_threads_per_block
+            and launch.shared_bytes <= self._shared_room(kernel)
+            and all(n <= self._limits[f"Max{k}Dim{x}"] for k in sizes for x, n in zip("XYZ", sizes[k], strict=False))
+        )
+
+    def _copies_of(self, loaded: Loaded, count: int) -> _Copies:
+        size = sum(array.nbytes for array in loaded.cold.values())
+        # No more than these can be read in a graph's time.
+        most_bytes = min(MAX_REPEATS * size, size + int(GRAPH_US * self._bandwidth_gb_s * 1e3))
+        copies = self._copies.get(tuple(map(id, loaded.cold.values())), most_bytes, _Copies)
+        while len(copies.buffers) < count:
+            copies.buffers.append({name: self._allocate(array.nbytes) for name, array in loaded.cold.items()})
+            for name, buffer in copies.buffers[-1].items():
+                if len(copies.buffers) == 1:
+                    self._write(buffer, loaded.cold[name])
+                else:
+                    source, kind = copies.buffers[0][name].ptr, cupy.cuda.runtime.memcpyDeviceToDevice
+                    cupy.cuda.runtime.memcpy(buffer.ptr, source, buffer.size, kind)
+        return copies
+
+    def _calls(self, loaded: Loaded, launches: Launches, repeats: int) -> list[Callable[[], None]]:
+        kernels = [self._kernel(launch) for launch in launches]
+        return [
+            partial(
+                kernel,
+                launch.groups,
+                launch.group_size,
+                _arguments(launch, loaded.buffers | cold),
+                shared_mem=launch.shared_bytes,
+                stream=self._stream,
+            )
+            for cold in self._copies_of(loaded, repeats).buffers[:repeats]
+            for kernel, launch in zip(kernels, launches, strict=True)
+        ]
+
+    def _graph(self, loaded: Loaded, launches: Launches, repeats: int) -> Any:
+        return self._captured(self._calls(loaded, launches, repeats))
+
+    def _captured(self, calls: Sequence[Callable[[], None]]) -> Any:
+        """A graph that has run once, since its first launch uploads it."""
+        self._stream.begin_capture()
+        for call in calls:
+            call()
+        graph = self._stream.end_capture()
+        graph.launch(self._stream)
+        self._stream.synchronize()
+        return graph
+
+    def _timed(self, graph: Any, repeats: int, cold: bool) -> Timing:
+        """The graph is queued behind work that keeps the card busy: a read that empties the cache, or itself."""
+        stream, (start, stop) = self._stream, self._events
+        if cold:
+            zeros = np.uint64(self._zeros.ptr), np.uint64(self._zeros.size // 16)
+            self._read_all((2048,), (256,), zeros, stream=stream)
+        else:
+            graph.launch(stream)
+        start.record(stream)
+        before = time.perf_counter()
+        graph.launch(stream)
+        host_us = (time.perf_counter() - before) * 1e6
+        stop.record(stream)
+        stream.synchronize()
+        device_us = 1e3 * float(cupy.cuda.get_elapsed_time(start, stop))
+        return Timing(max(host_us, device_us) / repeats, device_us / repeats)
+
+
+def _arguments(launch: Launch, buffers: Mapping[str, Any]) -> tuple[Any, ...]:
+    return tuple(
+        np.uint64(buffers[each].ptr) if isinstance(each, str) else np.dtype(each.kind).type(each.value)
+        for each in launch.args
+    )

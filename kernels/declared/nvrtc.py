@@ -1,0 +1,65 @@
+"""Compile CUDA sources into the cache with NVRTC. This needs no GPU."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kernels.declared.compiling import Signatures
+from kernels.devices import INSTALL_CUDA
+from kernels.folders import cache_folder, write_whole
+from kernels.reference import BuildError
+from search_spaces.errors import GatetuneError
+
+_ENTRY = re.compile(r"\.entry\s+(\w+)\s*\((.*?)\)", re.DOTALL)
+_PARAMETER = re.compile(r"\.param\s+(?:\.align\s+\d+\s+)?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?")
+
+
+class CudaCompiler:
+    def __init__(self, arch: str, options: Sequence[str]) -> None:
+        from cuda.pathfinder import find_nvidia_header_directory
+        from cupy.cuda import nvrtc
+
+        self._nvrtc: Any = nvrtc
+        try:
+            version = nvrtc.getVersion()
+        except RuntimeError:
+            raise GatetuneError(f"NVRTC, CUDA's run-time compiler, was not found; {INSTALL_CUDA}") from None
+        self._identity = [version, arch, list(options)]
+        folders = filter(None, map(find_nvidia_header_directory, ("cudart", "cccl", "nvcc")))
+        self._options = [f"--gpu-architecture={arch}", *options, *(f"-I{each}" for each in dict.fromkeys(folders))]
+        self._folder = cache_folder("cubins")
+
+    def compile(self, text: str) -> Signatures | str:
+        try:
+            return {name: tuple(sizes) for name, sizes in json.loads(self._entry(text, ".json").read_bytes()).items()}
+        except BuildError as error:
+            return str(error)
+
+    def cubin(self, text: str) -> Path:
+        return self._entry(text, ".cubin")
+
+    def _entry(self, text: str, suffix: str) -> Path:
+        stem = self._folder / hashlib.sha256(json.dumps([self._identity, text]).encode()).hexdigest()[:32]
+        if not stem.with_suffix(suffix).exists():
+            cubin, ptx = self._compiled(text)
+            signatures = {
+                name: [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(parameters)]
+                for name, parameters in _ENTRY.findall(ptx)
+            }
+            write_whole(stem.with_suffix(".cubin"), cubin)
+            write_whole(stem.with_suffix(".json"), json.dumps(signatures).encode())
+        return stem.with_suffix(suffix)
+
+    def _compiled(self, text: str) -> tuple[bytes, str]:
+        nvrtc = self._nvrtc
+        program = nvrtc.createProgram(text, "kernel.cu", [], [])
+        try:
+            nvrtc.compileProgram(program, self._options)
+            return nvrtc.getCUBIN(program), nvrtc.getPTX(program).decode(errors="replace")
+        except nvrtc.NVRTCError as error:
+            raise BuildError(f"{nvrtc.getProgramLog(program)}\n{error}") from None
+        finally:
+            nvrtc.destroyProgram(program)

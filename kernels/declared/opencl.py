@@ -1,0 +1,96 @@
+"""A search space file's kernels on an OpenCL device, timed as plain enqueues."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from kernels.declared.bench import DeclaredBench, Launches, Loaded
+from kernels.declared.compiling import Signatures
+from kernels.declared.ring import Ring
+from kernels.devices import Device
+from kernels.kept import Kept
+from kernels.opencl_queue import Call, Queue, check_of_failure, time_each
+from kernels.reference import POISON, BuildError, Bytes
+from search_spaces.results import Check, Conditions, Timing
+from search_spaces.space_file import Program, Scalar, SpaceFile
+
+
+class OpenClCompiler:
+    """Drivers, or else PyOpenCL, keep what has been built on disk, where the bench then finds it."""
+
+    def __init__(self, device: Device, options: Sequence[str]) -> None:
+        self._queue, self._options = Queue(device), options
+
+    def compile(self, text: str) -> Signatures | str:
+        try:
+            program = self._queue.program(text, self._options)
+        except BuildError as error:
+            return str(error)
+        return {kernel.function_name: (None,) * kernel.num_args for kernel in program.all_kernels()}
+
+
+class OpenClBench(DeclaredBench):
+    def __init__(self, file: SpaceFile, device: Device, seed: int) -> None:
+        super().__init__(file, seed)
+        self._queue = Queue(device)
+        self._rings: Kept[tuple[int, ...], Ring] = Kept(self._queue.kept_bytes)
+        self._programs: dict[Program, Any] = {}
+
+    def telemetry(self) -> dict[str, float]:
+        return {}
+
+    def conditions(self) -> Conditions:
+        return self._queue.conditions()
+
+    def _allocate(self, size: int) -> Any:
+        return self._queue.buffer(size)
+
+    def _write(self, buffer: Any, data: NDArray[Any]) -> None:
+        self._queue.write(buffer, data)
+
+    def _poison(self, buffer: Any) -> None:
+        self._queue.write(buffer, np.full(buffer.size, POISON, np.uint8))
+
+    def _read(self, buffer: Any, size: int, offset: int) -> Bytes:
+        return self._queue.read(buffer, size, offset)
+
+    def _run(self, loaded: Loaded, launches: Launches) -> Check | None:
+        try:
+            self._timed(loaded, launches, 1)
+        except (BuildError, cl.Error) as failure:
+            return check_of_failure(failure)
+        return None
+
+    def _time(self, loaded: Loaded, arms: Sequence[Launches]) -> list[Timing]:
+        # After a resume or a crash, an arm's first launch here may be what makes the driver finish compiling it.
+        for launches in {*arms} - loaded.checks.keys():
+            loaded.checks[launches] = self._checked(launches, loaded)
+        return time_each(arms, lambda launches, repeats: self._timed(loaded, launches, repeats))
+
+    def _forget(self) -> None:
+        self._rings.clear()
+
+    def _timed(self, loaded: Loaded, launches: Launches, repeats: int) -> Timing:
+        key, size = tuple(map(id, loaded.cold.values())), self._queue.cold_bytes * bool(loaded.cold)
+        ring = self._rings.get(key, size, lambda: Ring(self._queue, loaded.cold))
+        for program in {launch.program for launch in launches} - self._programs.keys():
+            self._programs[program] = self._queue.program(self._file.text_of(program), self._file.options)
+        calls = [
+            Call(
+                self._programs[launch.program],
+                launch.kernel,
+                [buffers[each] if isinstance(each, str) else _scalar(each) for each in launch.args],
+                launch.groups,
+                launch.group_size,
+            )
+            for buffers in [loaded.buffers | ring.take() for _ in range(repeats)]
+            for launch in launches
+        ]
+        return self._queue.run(calls, repeats)
+
+
+def _scalar(scalar: Scalar) -> Any:
+    return cl.LocalMemory(int(scalar.value)) if scalar.kind == "local" else np.dtype(scalar.kind).type(scalar.value)

@@ -1,0 +1,46 @@
+"""A kernel source as one text, so that no compiler needs a folder and a cache key covers all of it."""
+
+import re
+from pathlib import Path
+
+from search_spaces.errors import InputError
+
+MAX_SOURCE_BYTES = 16 << 20
+MAX_INCLUDES = 1000
+
+_INCLUDE = re.compile(r'[ \t]*#[ \t]*include[ \t]*"([^"]+)"')
+_ONCE = re.compile(r"[ \t]*#[ \t]*pragma[ \t]+once\b")
+_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+
+
+def expanded(path: Path) -> str:
+    """The file with each `#include "..."` that lies beside it put in place. Errors keep their files and lines."""
+    lines: list[str] = []
+    sizes: list[int] = []
+
+    def add(file: Path, within: tuple[Path, ...]) -> None:
+        sizes.append(file.stat().st_size)
+        if sum(sizes) > MAX_SOURCE_BYTES or len(sizes) > MAX_INCLUDES or len(within) > 100:
+            raise InputError(f"{path} is over {MAX_SOURCE_BYTES >> 20} MiB or includes too many files; trim it")
+        raw = file.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        text = text.replace("\r\n", "\n")
+        code = _COMMENT.sub(lambda found: found[0] if found[0][0] == '"' else "\n" * found[0].count("\n"), text)
+        name = re.sub(r"[^\w.-]", "_", file.name, flags=re.ASCII)
+        # A guard, and not a record of what has been seen, since only the compiler knows which `#if` holds.
+        guard = f"GATETUNE_ONCE_{once.setdefault(file, len(once))}" if any(map(_ONCE.match, code.split("\n"))) else ""
+        lines.extend([f"#ifndef {guard}", f"#define {guard}"] if guard else [])
+        lines.append(f'#line 1 "{name}"')
+        for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True), 1):
+            include = _INCLUDE.match(bare) and _INCLUDE.match(line)
+            if include and (other := (file.parent / include[1]).resolve()).is_file():
+                if other not in within:
+                    add(other, (*within, other))
+                lines.extend([f'#line {number} "{name}"', line[include.end() :]])
+            else:
+                lines.append(_ONCE.sub("", line, 1) if _ONCE.match(bare) else line)
+        lines.extend(["#endif"] if guard else [])
+
+    once: dict[Path, int] = {}
+    add(path.resolve(), (path.resolve(),))
+    return "\n".join(lines) + "\n"
