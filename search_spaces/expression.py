@@ -3,7 +3,8 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
+from itertools import permutations
 from typing import Any, NamedTuple
 
 from search_spaces.work import Value
@@ -54,6 +55,7 @@ class Names(dict[str, Value]):
 
 
 class _Parsed(NamedTuple):
+    tree: ast.expr
     closure: _Closure
     names: frozenset[str]
 
@@ -72,13 +74,25 @@ def names_in(expression: str) -> frozenset[str]:
     return _parse(expression).names
 
 
+def compared_texts(expression: str) -> list[tuple[str, str]]:
+    """Each name that is tested for being, or not being, a quoted text, with that text."""
+    return [
+        (name.id, text.value)
+        for node in ast.walk(_parse(expression).tree)
+        if isinstance(node, ast.Compare) and all(isinstance(op, ast.Eq | ast.NotEq) for op in node.ops)
+        for name, text in permutations([node.left, *node.comparators], 2)
+        if isinstance(name, ast.Name) and isinstance(text, ast.Constant) and isinstance(text.value, str)
+    ]
+
+
 @cache
 def _parse(expression: str) -> _Parsed:
     if len(expression) > MAX_LENGTH:
         raise ExpressionError(f"the expression is over {MAX_LENGTH} characters; move parts of it to [derived]")
     names: set[str] = set()
     try:
-        return _Parsed(_closure(ast.parse(" ".join(expression.split()), mode="eval").body, names), frozenset(names))
+        tree = ast.parse(" ".join(expression.split()), mode="eval").body
+        return _Parsed(tree, _closure(tree, names), frozenset(names))
     except ExpressionError:
         raise
     except (SyntaxError, ValueError, MemoryError, RecursionError):
@@ -106,8 +120,7 @@ def _closure(node: ast.expr, used: set[str]) -> _Closure:
         case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
             return applied(_OPERATORS[type(op)], operand)
         case ast.BoolOp(op=op, values=values):
-            join, parts = all if isinstance(op, ast.And) else any, each_of(*values)
-            return lambda names: join(part(names) for part in parts)
+            return partial(_first_that_is, isinstance(op, ast.Or), each_of(*values))
         case ast.Compare(left=left, ops=ops, comparators=others) if all(type(op) in _OPERATORS for op in ops):
             tests = [_OPERATORS[type(op)] for op in ops]
             return applied(lambda *sides: all(map(operator.call, tests, sides, sides[1:])), left, *others)
@@ -118,6 +131,14 @@ def _closure(node: ast.expr, used: set[str]) -> _Closure:
             return applied(lambda *values: _FUNCTIONS[name](*map(_number, values)), *arguments)
     allowed = f"+ - * // %, comparisons, and, or, not, if-else, {', '.join(_FUNCTIONS)}"
     raise ExpressionError(f"{ast.unparse(node)!r} is not allowed; use whole numbers, {allowed}")
+
+
+def _first_that_is(truth: bool, parts: list[_Closure], names: Mapping[str, Value]) -> Value:
+    """Or else the last, as Python's `and` and `or` give."""
+    for part in parts:
+        if bool(value := part(names)) is truth:
+            break
+    return value
 
 
 def _bounded(value: Value) -> Value:

@@ -10,7 +10,8 @@ MAX_INCLUDES = 1000
 
 _INCLUDE = re.compile(r'[ \t]*#[ \t]*include[ \t]*"([^"]+)"')
 _ONCE = re.compile(r"[ \t]*#[ \t]*pragma[ \t]+once\b")
-_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+_BRANCH = re.compile(r"[ \t]*#[ \t]*(?:else|elif|endif)")
+_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"|\'\\?"\'|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 
 
 def expanded(path: Path) -> str:
@@ -25,22 +26,34 @@ def expanded(path: Path) -> str:
         raw = file.read_bytes()
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
         text = text.replace("\r\n", "\n")
-        code = _COMMENT.sub(lambda found: found[0] if found[0][0] == '"' else "\n" * found[0].count("\n"), text)
+        code = _COMMENT.sub(lambda found: _blank(found[0]) if found[0][0] == "/" else found[0], text)
         name = re.sub(r"[^\w.-]", "_", file.name, flags=re.ASCII)
         # A guard, and not a record of what has been seen, since only the compiler knows which `#if` holds.
         guard = f"GATETUNE_ONCE_{once.setdefault(file, len(once))}" if any(map(_ONCE.match, code.split("\n"))) else ""
         lines.extend([f"#ifndef {guard}", f"#define {guard}"] if guard else [])
         lines.append(f'#line 1 "{name}"')
         for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True), 1):
-            include = _INCLUDE.match(bare) and _INCLUDE.match(line)
+            include, pragma = _INCLUDE.match(bare), _ONCE.match(bare)
             if include and (other := (file.parent / include[1]).resolve()).is_file():
+                lines.append(line[: bare.index("#")])
                 if other not in within:
                     add(other, (*within, other))
                 lines.extend([f'#line {number} "{name}"', line[include.end() :]])
             else:
-                lines.append(_ONCE.sub("", line, 1) if _ONCE.match(bare) else line)
+                lines.append(line[: bare.index("#")] + line[pragma.end() :] if pragma else line)
+                # The compiler does not see the `#line` that follows an include in a branch that it skips.
+                if _BRANCH.match(bare) and not bare.endswith("\\"):
+                    lines.append(f'#line {number + 1} "{name}"')
         lines.extend(["#endif"] if guard else [])
 
     once: dict[Path, int] = {}
-    add(path.resolve(), (path.resolve(),))
+    try:
+        add(path.resolve(), (path.resolve(),))
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}; check the file") from None
     return "\n".join(lines) + "\n"
+
+
+def _blank(comment: str) -> str:
+    """Spaces that keep what follows in its column, with a backslash on each line that the comment goes on from."""
+    return "\\\n".join(" " * len(line) for line in comment.split("\n"))

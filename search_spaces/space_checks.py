@@ -1,12 +1,14 @@
 """The mistakes in a search space file that show without working out any case: each with its key and remedy."""
 
 import keyword
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from math import prod
 from pathlib import Path
 
-from search_spaces.expression import RESERVED, ExpressionError, names_in
-from search_spaces.space_keys import Contents, GateEntry
+from search_spaces.expression import RESERVED, ExpressionError, compared_texts, names_in
+from search_spaces.space_keys import APIS, Contents, GateEntry
 from search_spaces.work import Arm, Case, Value
 
 Problems = Iterator[tuple[str, str]]
@@ -61,6 +63,8 @@ def _of_gate(gate: GateEntry, contents: Contents) -> Problems:
         yield ".values", "they must be distinct and of one type, and include `shipped`; correct them"
     if any(type(value) is int and not -(1 << 31) < value < 1 << 31 for value in gate.values):
         yield ".values", "a header returns them as int; keep them under 2^31"
+    if kinds == {str} and len({_in_header(str(value)) for value in gate.values}) < len(gate.values):
+        yield ".values", "two of them would have one name in a header; make their letters or digits differ"
     if gate.plain is not None and gate.plain not in gate.values:
         yield ".plain", "it is not among `values`; correct it"
     if gate.kind != "choice" and (kinds != {int} or min(map(int, gate.values)) < 0 or gate.per or gate.knob):
@@ -76,6 +80,10 @@ def _of_gate(gate: GateEntry, contents: Contents) -> Problems:
             yield f".{key}", f"it differs from that of {knob[0].name}, in the same knob; make them equal"
     if prod(len(each.values) for each in knob) > MAX_KNOB_OPTIONS:
         yield ".knob", f"its gates have over {MAX_KNOB_OPTIONS} combinations; split it, or give fewer values"
+
+
+def _in_header(text: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[A-Z0-9]+", text.upper()))
 
 
 def _of_routes(contents: Contents) -> Problems:
@@ -117,34 +125,40 @@ def _of_cases(contents: Contents) -> Problems:
 
 def _of_expressions(contents: Contents) -> Problems:
     """Every expression must parse and use known names, whether or not any case reaches it."""
+    # A misspelt text would only make its test false, and a launch would silently never run.
+    texts: dict[str, Collection[Value]] = {"api": APIS, "route": [route.name for route in contents.routes]}
+    texts |= {gate.name: gate.values for gate in contents.gates}
+    check = partial(_of_expression, texts)
     of_case = [*_DEVICE, *Case._fields]
     every = [*of_case, "route", *(gate.name for gate in contents.gates)]
     for name, expression in contents.derived.items():
-        yield from _of_expression(f"derived.{name}", expression, every)
+        yield from check(f"derived.{name}", expression, every)
         every.append(name)
         if not isinstance(expression, str) or names_in(expression) <= set(of_case):
             of_case.append(name)
     for index, gate in enumerate(contents.gates):
-        yield from _of_expression(f"gates.{index}.when", gate.when, _DEVICE)
+        yield from check(f"gates.{index}.when", gate.when, _DEVICE)
     for key, cases in (("cases", contents.cases), ("ragged", contents.ragged)):
         for index, case in enumerate(cases):
-            yield from _of_expression(f"{key}.{index}.when", case.when, _DEVICE)
+            yield from check(f"{key}.{index}.when", case.when, _DEVICE)
     for name, buffer in contents.buffers.items():
-        yield from _of_expression(f"buffers.{name}.size", buffer.size, of_case)
+        yield from check(f"buffers.{name}.size", buffer.size, of_case)
     for index, constraint in enumerate(contents.constraints):
-        yield from _of_expression(f"constraints.{index}", constraint, every)
+        yield from check(f"constraints.{index}", constraint, every)
     for index, launch in enumerate(contents.launches):
         parts = [("when", launch.when), ("requires", launch.requires), ("shared_bytes", launch.shared_bytes)]
         parts += [(f"defines.{name}", value) for name, value in launch.defines.items()]
         parts += [("groups", size) for size in launch.groups] + [("group_size", size) for size in launch.group_size]
         for key, expression in parts:
-            yield from _of_expression(f"launches.{index}.{key}", expression, every)
+            yield from check(f"launches.{index}.{key}", expression, every)
         for at, argument in enumerate(launch.args):
             given = next(iter(argument.values())) if isinstance(argument, dict) else argument
-            yield from _of_expression(f"launches.{index}.args.{at}", given, [*contents.buffers, *every])
+            yield from check(f"launches.{index}.args.{at}", given, [*contents.buffers, *every])
 
 
-def _of_expression(key: str, expression: Value | float, known: Collection[str]) -> Problems:
+def _of_expression(
+    texts: Mapping[str, Collection[Value]], key: str, expression: Value | float, known: Collection[str]
+) -> Problems:
     try:
         unknown = names_in(expression).difference(known) if isinstance(expression, str) else ()
     except ExpressionError as error:
@@ -152,6 +166,9 @@ def _of_expression(key: str, expression: Value | float, known: Collection[str]) 
     else:
         if unknown:
             yield key, f"{min(unknown)!r} is unknown; put text in single quotes, or use one of {', '.join(known)}"
+        for name, text in compared_texts(expression) if isinstance(expression, str) else ():
+            if name in texts and text not in texts[name]:
+                yield key, f"{name} is never {text!r}; choose from {', '.join(map(repr, texts[name]))}"
 
 
 def _unknown(key: str, what: str, named: Collection[str], known: Collection[str]) -> Problems:

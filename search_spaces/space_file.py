@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from search_spaces.errors import InputError
 from search_spaces.expression import ExpressionError, Names, evaluate
-from search_spaces.formats import PACKAGE, from_data, read_toml
+from search_spaces.formats import PACKAGE
 from search_spaces.kernel_source import expanded
 from search_spaces.space import Gate, Route, Setting, Space
 from search_spaces.space_checks import problems
 from search_spaces.space_keys import APIS, Api, Argument, BufferEntry, CaseEntry, Contents, LaunchEntry
+from search_spaces.space_reading import read_contents
 from search_spaces.weight_types import in_ggml_order
 from search_spaces.work import Arm, Case, Use, Value, Workload
 
@@ -72,7 +73,7 @@ class SpaceFile:
 
     @classmethod
     def load(cls, path: Path) -> "SpaceFile":
-        contents = from_data(Contents, read_toml(path), str(path), "see docs/search-spaces.md")
+        contents = read_contents(path)
         for key, problem in problems(contents, path.parent):
             raise InputError(f"{path}: {key}: {problem}")
         return cls(path.absolute(), contents)

@@ -46,10 +46,15 @@ class BufferEntry:
 
     __pydantic_config__: ClassVar = STRICT
     role: Literal["input", "cold", "output", "scratch"]
-    dtype: DType = "float32"
+    # An input that states it is held to it.
+    dtype: DType | None = None
     # In elements. Inputs are as large as the arrays that the Python file gives.
     size: Value = 0
     ops: tuple[str, ...] = ()
+
+    @property
+    def written_dtype(self) -> DType:
+        return self.dtype or "float32"
 
     @property
     def is_written(self) -> bool:

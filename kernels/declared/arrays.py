@@ -38,13 +38,15 @@ class PythonFile:
         # The batch is left out, so that the cases of one matrix can share their cold inputs.
         rng = np.random.default_rng([self._seed, zlib.crc32(repr(case._replace(batch=1)).encode())])
         returned = self._call("inputs", case, rng)
-        results = self._call("reference", case, dict(returned))
+        results = self._call("reference", case, {name: _read_only(each) for name, each in returned.items()})
         given = {}
         for name, entry in self._file.buffers(case).items():
             size = self._file.buffer_size(name, case) if entry.is_written else None
             if name in returned or not entry.is_written:
                 array = self._checked("inputs", returned, name, size, case)
-                given[name] = np.ascontiguousarray(array, entry.dtype if entry.is_written else None)
+                if not entry.is_written:
+                    self._hold_to_dtype(name, array, entry.dtype)
+                given[name] = np.ascontiguousarray(array, entry.written_dtype if entry.is_written else None)
             if entry.role == "output" and not np.isfinite(self._checked("reference", results, name, size, case)).all():
                 raise self._file.mistake("python", f"reference() gives {name!r} a NaN or an infinity; avoid them")
         return CaseArrays(given, results)
@@ -65,10 +67,27 @@ class PythonFile:
             raise self._file.mistake(f"buffers.{name}.size", problem)
         return array
 
+    def _hold_to_dtype(self, name: str, array: NDArray[Any], dtype: str | None) -> None:
+        """NumPy makes 64-bit numbers unasked, which a kernel would read as pairs of 32-bit ones."""
+        if array.dtype != dtype if dtype else array.dtype.name in ("float64", "int64"):
+            remedy = f'convert it with astype(), or give dtype = "{array.dtype}" if the kernels read that'
+            raise self._file.mistake(f"buffers.{name}.dtype", f"inputs() gives {array.dtype}; {remedy}")
+
     def _guarded(self, what: str, work: Callable[[], _T]) -> _T:
         try:
             return work()
         except (Exception, SystemExit) as error:
-            frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == str(self._path)]
-            place = f"{self._path.name}, line {frames[-1].lineno}" if frames else self._path.name
-            raise self._file.mistake("python", f"{what} fails at {place}: {error!r}; correct it") from None
+            lines = [at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == str(self._path)]
+            text = str(error)
+            if isinstance(error, SyntaxError) and error.filename == str(self._path):
+                lines, text = [error.lineno], error.msg
+            place = f"{self._path.name}, line {lines[-1]}" if lines else self._path.name
+            cause = " ".join(f"{type(error).__name__}: {text}".split())[:300]
+            raise self._file.mistake("python", f"{what} fails at {place}: {cause}; correct it") from None
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """So that a reference that works in place cannot change what the kernels get."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

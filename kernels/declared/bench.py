@@ -98,7 +98,11 @@ class DeclaredBench(ABC):
         for name, each in loaded.written.items():
             buffer = loaded.buffers[name]
             error = each.expected.error(self._read(buffer, each.size, 0).view(each.dtype)) if each.expected else 0.0
-            fault = fault_of(error, self._file.contents.tolerance, self._read(buffer, GUARD_BYTES, each.size))
+            guard = self._read(buffer, GUARD_BYTES, each.size)
+            if np.dtype(each.dtype).kind == "f":
+                fault = fault_of(error, self._file.contents.tolerance, guard)
+            else:
+                fault = fault_of(0, 0, guard) or ("its whole numbers differ from the reference" if error else "")
             faults += [f"{name}: {fault}"] if fault else []
             worst = max(worst, error)
         return Check("wrong" if faults else "ok", "", " + ".join(map(str, launches)), worst, "".join(faults[:1]))
@@ -117,10 +121,10 @@ class DeclaredBench(ABC):
                     loaded.buffers[name] = self._allocate(given[name].nbytes)
                     self._write(loaded.buffers[name], given[name])
                 else:
-                    size = self._file.buffer_size(name, case) * np.dtype(entry.dtype).itemsize
-                    expected = Expected(results[name], entry.dtype) if entry.role == "output" else None
+                    size = self._file.buffer_size(name, case) * np.dtype(entry.written_dtype).itemsize
+                    expected = Expected(results[name], entry.written_dtype) if entry.role == "output" else None
                     loaded.buffers[name] = self._allocate(size + GUARD_BYTES)
-                    loaded.written[name] = Written(size, entry.dtype, given.get(name), expected)
+                    loaded.written[name] = Written(size, entry.written_dtype, given.get(name), expected)
             self._cases[case] = loaded
         return self._cases[case]
 

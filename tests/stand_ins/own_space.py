@@ -44,8 +44,12 @@ args = ["x", "y", "rows"]
 """
 
 
-def write_space(folder, values=(0, 1), old="", new=""):
-    (folder / "twice.cl").write_text(KERNEL)
-    (folder / "data.py").write_text(PYTHON)
-    (folder / "space.toml").write_text(SPACE.replace("VALUES", str(list(values))).replace(old, new))
+def write_space(folder, values=(0, 1), edits=None):
+    """`edits` maps texts, in whichever of the three files they stand, to what replaces them."""
+    files = {"twice.cl": KERNEL, "data.py": PYTHON, "space.toml": SPACE.replace("VALUES", str(list(values)))}
+    for old, new in (edits or {}).items():
+        assert any(old in text for text in files.values()), old
+        files = {name: text.replace(old, new) for name, text in files.items()}
+    for name, text in files.items():
+        (folder / name).write_text(text)
     return folder / "space.toml"
