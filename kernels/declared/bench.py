@@ -53,6 +53,10 @@ class DeclaredBench(ABC):
         if launches not in loaded.checks:
             loaded.checks[launches] = self._checked(launches, loaded)
         check = loaded.checks[launches]
+        if arm.is_shipped and check.status == "ineligible":
+            sizes = " and ".join("x".join(map(str, launch.group_size)) + f" in {launch.key}" for launch in launches)
+            problem = f"shipped cannot run {case}, with groups of {sizes}: {check.detail}; make them smaller"
+            raise self._file.mistake("launches", problem)
         return check._replace(route=route) if check.path else check
 
     def time(self, case: Case, arms: Sequence[Arm]) -> list[Timing]:

@@ -82,6 +82,8 @@ class Compilers:
             problem = f"{launch.kernel} takes {len(sizes)} arguments, not {len(launch.args)}; correct the list"
             raise self._file.mistake(f"{launch.key}.args", problem)
         for at, (size, argument) in enumerate(zip(sizes, launch.args, strict=True)):
+            if not isinstance(argument, str) and argument.kind == "local":
+                continue
             if size and size != (8 if isinstance(argument, str) else np.dtype(argument.kind).itemsize):
                 problem = f"{launch.kernel} takes {size} bytes here; check the order, or give a type: {{ int64 = ... }}"
                 raise self._file.mistake(f"{launch.key}.args.{at}", problem)

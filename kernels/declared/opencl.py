@@ -29,7 +29,10 @@ class OpenClCompiler:
             program = self._queue.program(text, self._options)
         except BuildError as error:
             return str(error)
-        return {kernel.function_name: (None,) * kernel.num_args for kernel in program.all_kernels()}
+        return {
+            kernel.function_name: tuple(_parameter_bytes(kernel, at) for at in range(kernel.num_args))
+            for kernel in program.all_kernels()
+        }
 
 
 class OpenClBench(DeclaredBench):
@@ -90,6 +93,20 @@ class OpenClBench(DeclaredBench):
             for launch in launches
         ]
         return self._queue.run(calls, repeats)
+
+
+def _parameter_bytes(kernel: Any, at: int) -> int | None:
+    """Drivers do not tell, but they refuse a zero of the wrong size. As a pointer, it is null."""
+    taken = []
+    for zero in (np.int32(0), np.int64(0)):
+        try:
+            kernel.set_arg(at, zero)
+        except cl.Error as error:
+            if error.code != cl.status_code.INVALID_ARG_SIZE:
+                return None
+        else:
+            taken.append(zero.itemsize)
+    return taken[0] if len(taken) == 1 else None
 
 
 def _scalar(scalar: Scalar) -> Any:

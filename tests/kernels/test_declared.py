@@ -80,6 +80,8 @@ def faulty(number):
         ('role = "input"', 'role = "input", dtype = "float16"', "buffers.x.dtype: .*gives float32"),
         ('kernel = "twice"', 'kernel = "thrice"', "launches.0.kernel: twice.cl has no kernel 'thrice'"),
         ('"y", "rows"]', '"y"]', "launches.0.args: twice takes 3 arguments, not 2"),
+        ('"y", "rows"]', '"rows", "y"]', "launches.0.args.1: twice takes 8 bytes here"),
+        ('"y", "rows"]', '"y", { int64 = "rows" }]', "launches.0.args.2: twice takes 4 bytes here"),
         ("shipped = 0", "shipped = 6", r"launches.0.source: .*not compile with FAULT=6: .*twice.cl:9:"),
     ],
 )
@@ -94,6 +96,13 @@ def test_a_launch_that_shipped_never_reaches_must_compile_too(tmp_path):
     second += 'groups = [1]\ngroup_size = [1]\nargs = ["x", "y", 1]\n'
     with pytest.raises(InputError, match=r"launches\.1\.source: it does not compile"):
         job_of(write_space(tmp_path, (0, 6), {'"y", "rows"]\n': '"y", "rows"]\n' + second}))
+
+
+def test_a_group_size_that_the_device_refuses_is_a_mistake_only_in_shipped(tmp_path):
+    checks = checks_of(write_space(tmp_path, (0, 7), {"[64]": '["64 + fault * 65536"]'}), faulty(7))
+    assert [check.status for check in checks] == ["ineligible", "ineligible"]
+    with pytest.raises(InputError, match=r"launches: shipped cannot run .* 65536 in launches\.0: .*group size"):
+        checks_of(write_space(tmp_path, edits={"[64]": "[65536]"}))
 
 
 def test_kernels_for_another_api_are_refused_with_the_device_to_pass(tmp_path):
