@@ -1,0 +1,41 @@
+"""Run the code blocks of a page of the docs, as its reader would."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(page, language):
+    """The text of each fenced block in that language. `page` is relative to the repository."""
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```$", (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [text for name, text in fenced if name == language]
+
+
+class Reader:
+    """Has an empty folder, and this checkout's `gatetune` on the PATH, whether or not it is installed."""
+
+    def __init__(self, home):
+        self.folder, self._programs = home / "empty folder", home / "bin"
+        self.folder.mkdir()
+        self._programs.mkdir()
+        for name, arguments in {"gatetune": "-m tuner", "python3": ""}.items():
+            (self._programs / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
+            (self._programs / name).chmod(0o755)
+
+    def sh(self, block):
+        """Its stdout. Every command must succeed."""
+        return self._run("sh", "-ec", block)
+
+    def python(self, block):
+        return self._run(sys.executable, "-c", block)
+
+    def _run(self, *command):
+        env = os.environ | {"PATH": f"{self._programs}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, f"{command[-1]}\n{done.stdout}\n{done.stderr}"
+        return done.stdout
