@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # With an NVIDIA driver, CuPy is installed too, for the CUDA version that the driver offers.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
-GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),[cuda12],[cuda]))
+GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda))
 
 .PHONY: install tune test test-slow test-matrix lint
 
@@ -28,7 +28,7 @@ lint: .venv/.dev
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -e ".$(GPU_EXTRA)"
+	$(BIN)/pip install --quiet --disable-pip-version-check -e ".$(if $(GPU_EXTRA),[$(GPU_EXTRA)])"
 	touch $@
 
 .venv/.dev: .venv/.installed
@@ -36,5 +36,5 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.build: .venv/.dev
-	$(BIN)/pip install --quiet --disable-pip-version-check -e ".[build]"
+	$(BIN)/pip install --quiet --disable-pip-version-check -e ".[benchmarks,$(or $(GPU_EXTRA),cuda)]"
 	touch $@

@@ -1,6 +1,6 @@
 """The shipped and the patched build on odd row counts: against the reference, then under compute-sanitizer.
 
-    python benchmarks/odd_shapes.py --device cuda:0 --type Q4_K --type Q4_0 --type Q2_K
+    python -m benchmarks.odd_shapes --device cuda:0 --type Q4_K --type Q4_0 --type Q2_K
 
 It uses the device's table. The exit status is 1 if the patched build is wrong, or has a finding that shipped lacks.
 """

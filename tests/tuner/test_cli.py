@@ -31,12 +31,12 @@ def gatetune(monkeypatch, capfd):
     return run
 
 
-def test_with_no_gpu_a_tune_gives_all_four_gates_a_verdict_from_real_timings(gatetune, tmp_path):
+def test_with_no_gpu_a_tune_gives_each_gate_a_verdict_from_real_timings(gatetune, tmp_path):
     assert "builtin kernels" in gatetune("tune", "--quick", "--device", "opencl:0").err
     (table,) = json.loads(gatetune("export", "--format", "json").out)["tables"]
     assert (table["kernels"], table["origin"], table["failures"]) == ("builtin", "measured", [])
     timed = {rule["gate"] for rule in table["rules"] if rule["gain"]}
-    assert timed == {"mmvq_prefetch", "split_k", "lm_head_route", "mmvq_max_batch"}
+    assert timed == {"mmvq_prefetch", "split_k", "lm_head_route", "mmvq_max_batch", "fuse_topk_moe"}
 
     gatetune("export", "--format", "bundle", "-o", tmp_path / "run.bundle")
     gatetune("import", tmp_path / "run.bundle", "--db", tmp_path / "other place/b.db")
