@@ -59,7 +59,9 @@ def sanitize(sanitizer: str, setup: CudaSetup) -> Counter[str]:
         Path(file.name).write_bytes(pickle.dumps(replace(setup, at_end=True)))
         flags = ["--print-limit=0", "--show-backtrace=no", "--report-api-errors=no", "--destroy-on-device-error=kernel"]
         done = subprocess.run(
-            [sanitizer, *flags, sys.executable, __file__, "--child", file.name], capture_output=True, text=True
+            [sanitizer, *flags, sys.executable, "-m", "benchmarks.odd_shapes", "--child", file.name],
+            capture_output=True,
+            text=True,
         )
     if f"ran {len(setup.cases)} cases" not in done.stdout or "ERROR SUMMARY" not in done.stdout:
         sys.exit(f"the run under compute-sanitizer did not finish:\n{done.stdout[-1500:]}{done.stderr[-1500:]}")

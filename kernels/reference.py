@@ -1,6 +1,7 @@
 """What all benches of kernels share: random quantized weights, and judging an output by its float64 reference."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import gguf
@@ -18,6 +19,9 @@ Dequantize = Callable[[Bytes], NDArray[np.float32]]
 POISON = 0xFF
 GUARD_BYTES = 4096
 WEIGHT_RMS = 0.03
+# A matrix's rows repeat with this prime period, which keeps its reference small.
+DISTINCT_ROWS = 251
+_DISTINCT_BLOCKS = 1024
 # Between two uses of a weight, this many times the cache is read.
 COLD_FACTOR = 4
 
@@ -61,6 +65,27 @@ def random_blocks(weight_type: str, count: int, rng: np.random.Generator, dequan
             usual = (spread > WEIGHT_RMS / 2) & (spread < WEIGHT_RMS * 2) & (np.abs(values.mean(axis=1)) < spread)
         kept.append(blocks[usual])
     return np.concatenate(kept)[:count]
+
+
+@cache
+def _usual_blocks(weight_type: str) -> Bytes:
+    dequantize = gguf_dequantizer(weight_type)
+    assert dequantize is not None
+    return random_blocks(weight_type, _DISTINCT_BLOCKS, np.random.default_rng(0), dequantize)
+
+
+def distinct_rows(weight_type: str, cols: int, rng: np.random.Generator) -> Bytes:
+    """`DISTINCT_ROWS` random rows, for a matrix to repeat."""
+    picks = rng.integers(_DISTINCT_BLOCKS, size=(DISTINCT_ROWS, cols // WEIGHT_TYPES[weight_type].block_values))
+    return _usual_blocks(weight_type)[picks].reshape(DISTINCT_ROWS, -1)
+
+
+def repeated_products(weight_type: str, distinct: Bytes, x: NDArray[Any], rows: int) -> Floats:
+    """[vector, row]: the vectors `x` times a matrix of `rows` that repeats the distinct ones."""
+    dequantize = gguf_dequantizer(weight_type)
+    assert dequantize is not None
+    products: Floats = np.einsum("bk,rk->br", x.astype(np.float64), dequantize(distinct).astype(np.float64))
+    return products[:, np.arange(rows) % DISTINCT_ROWS]
 
 
 class Expected:

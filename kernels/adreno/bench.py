@@ -18,26 +18,23 @@ from kernels.devices import Device
 from kernels.llama.source import Tree
 from kernels.opencl_queue import Call, Queue, check_of_failure, time_each
 from kernels.reference import (
+    DISTINCT_ROWS,
     GUARD_BYTES,
     POISON,
     BuildError,
     Bytes,
     Expected,
+    distinct_rows,
     fault_of,
-    gguf_dequantizer,
-    random_blocks,
+    repeated_products,
 )
 from search_spaces.results import Check, Conditions, Timing
 from search_spaces.space import Space
-from search_spaces.weight_types import WEIGHT_TYPES
 from search_spaces.work import Arm, Case
 
 # With fp16, the Q4_K kernels round each weight to 11 bits several times over.
 HALF_TOLERANCE, FLOAT_TOLERANCE = 1e-2, 1e-4
 
-_DISTINCT_BLOCKS = 1024
-# The rows repeat with a prime period, which keeps the reference small.
-_DISTINCT_ROWS = 251
 _FLOAT_BYTES = 4
 
 
@@ -57,7 +54,6 @@ class AdrenoBench:
         self._queue = Queue(device)
         self._built: dict[Kernel, tuple[Any, tuple[int, int, int]]] = {}
         self._cases: dict[Case, _Loaded] = {}
-        self._blocks: dict[str, Bytes] = {}
         self._copies = Copies(self._queue)
 
     def check(self, arm: Arm, case: Case) -> Check:
@@ -130,23 +126,15 @@ class AdrenoBench:
     def _load(self, case: Case) -> _Loaded:
         if case in self._cases:
             return self._cases[case]
-        dequantize = gguf_dequantizer(case.type)
-        assert dequantize is not None
-        if case.type not in self._blocks:
-            self._blocks[case.type] = random_blocks(case.type, _DISTINCT_BLOCKS, np.random.default_rng(0), dequantize)
-
         rng = np.random.default_rng([self._seed, zlib.crc32(str(case).encode())])
-        picks = rng.integers(_DISTINCT_BLOCKS, size=(_DISTINCT_ROWS, case.cols // WEIGHT_TYPES[case.type].block_values))
-        rows = self._blocks[case.type][picks].reshape(_DISTINCT_ROWS, -1)
-        order = np.arange(case.rows) % _DISTINCT_ROWS
-        x = rng.standard_normal(case.cols, dtype=np.float32)
-        products = np.einsum("rk,k->r", dequantize(rows).astype(np.float64), x.astype(np.float64))
+        rows, order = distinct_rows(case.type, case.cols, rng), np.arange(case.rows) % DISTINCT_ROWS
+        x = rng.standard_normal((1, case.cols), dtype=np.float32)
 
         y_bytes = case.rows * _FLOAT_BYTES
         sizes = {"x": x.nbytes, "y": y_bytes + GUARD_BYTES, "partial": MAX_SPLIT * y_bytes + GUARD_BYTES}
         buffers = {name: self._queue.buffer(size) for name, size in sizes.items()}
         self._queue.write(buffers["x"], x)
-        self._cases[case] = _Loaded(rows, order, buffers, Expected(products[order]))
+        self._cases[case] = _Loaded(rows, order, buffers, Expected(repeated_products(case.type, rows, x, case.rows)))
         return self._cases[case]
 
 

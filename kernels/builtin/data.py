@@ -1,21 +1,17 @@
 """Inputs and float64 results for the builtin kernels."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.reference import Bytes, Floats, gguf_dequantizer, random_blocks
-from search_spaces.weight_types import WEIGHT_TYPES
+from kernels.reference import DISTINCT_ROWS, Bytes, Floats, distinct_rows, repeated_products
 from search_spaces.work import ROUTER_OP, Case
 
 Arrays = dict[str, NDArray[Any]]
 
 STRIP = 16
-_DISTINCT_BLOCKS = 1024
-_DISTINCT_ROWS = 251
 
 
 def inputs(case: Case, rng: np.random.Generator) -> Arrays:
@@ -40,10 +36,8 @@ def reference(case: Case, arrays: Arrays) -> Arrays:
         powers = np.exp(np.take_along_axis(logits, ids, axis=1) - logits.max(axis=1, keepdims=True))
         return {"ids": ids, "shares": powers / powers.sum(axis=1, keepdims=True)}
     codes, steps = rounded(arrays["x"])
-    rows = gguf.dequantize(arrays["weights"][:_DISTINCT_ROWS].reshape(1, -1), gguf.GGMLQuantizationType[case.type])
     x = (codes * steps).reshape(case.batch, -1)
-    products = np.einsum("bk,rk->br", x, rows.reshape(-1, case.cols).astype(np.float64))
-    return {"y": products[:, np.arange(case.rows) % _DISTINCT_ROWS]}
+    return {"y": repeated_products(case.type, arrays["weights"][:DISTINCT_ROWS], x, case.rows)}
 
 
 def rounded(x: NDArray[np.float32]) -> tuple[Floats, Floats]:
@@ -53,16 +47,6 @@ def rounded(x: NDArray[np.float32]) -> tuple[Floats, Floats]:
     return np.rint(strips / np.where(steps, steps, 1)), steps
 
 
-@cache
-def _blocks(weight_type: str) -> Bytes:
-    dequantize = gguf_dequantizer(weight_type)
-    assert dequantize is not None
-    return random_blocks(weight_type, _DISTINCT_BLOCKS, np.random.default_rng(0), dequantize)
-
-
 @lru_cache(maxsize=16)
 def _weights(weight_type: str, rows: int, cols: int) -> Bytes:
-    """The rows repeat with a prime period, which keeps the reference small."""
-    size = _DISTINCT_ROWS, cols // WEIGHT_TYPES[weight_type].block_values
-    distinct = _blocks(weight_type)[np.random.default_rng([rows, cols]).integers(_DISTINCT_BLOCKS, size=size)]
-    return distinct.reshape(_DISTINCT_ROWS, -1)[np.arange(rows) % _DISTINCT_ROWS]
+    return distinct_rows(weight_type, cols, np.random.default_rng([rows, cols]))[np.arange(rows) % DISTINCT_ROWS]

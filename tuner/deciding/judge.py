@@ -24,9 +24,11 @@ class Finding:
 
 
 def harm_finding(cell: Cell, in_cell: Estimate, overall: Estimate | None, policy: Policy) -> Finding:
-    ratio = math.exp(in_cell.value)
-    if ratio < policy.no_harm and in_cell.bounds(_HARM_CONFIDENCE)[1] < 1:
+    ratio, (_, high) = math.exp(in_cell.value), in_cell.bounds(_HARM_CONFIDENCE)
+    if ratio < policy.no_harm and high < 1:
         return Finding("kept", overall, f"it slows {cell} to {ratio:.3f}")
+    if high < 1:
+        return Finding("undecided", overall, f"it slows {cell} to {ratio:.3f}, too near {policy.no_harm:g} to allow")
     return Finding("undecided", overall, f"too noisy to rule out harm to {cell}")
 
 
