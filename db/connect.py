@@ -1,31 +1,23 @@
-"""Open a database and bring its tables up to date."""
+"""From `--db` to connections."""
 
 import os
 import sqlite3
-from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from platformdirs import user_data_path
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import ArgumentError
 
-from search_spaces.errors import GatetuneError, InputError
+from search_spaces.errors import InputError
 
 # Optuna owns `alembic_version`.
 VERSION_TABLE = "gatetune_version"
-MIGRATIONS = Path(__file__).parent / "migrations"
 LOCK_WAIT_S = 30
-_MIGRATION_LOCK = 0x67617465
 
-_REMEDIES = {
-    "not a database": "give a gatetune database, or a new path, with --db",
-    "malformed": "restore it from a copy, or give a new path with --db",
-    "locked": "close the program that holds it and try again",
-    "readonly": "make it and its folder writable, or give another path with --db",
-    "authentication failed": "check the user and password, which PGPASSWORD or ~/.pgpass may hold",
-    "disk is full": "free some space and run the same command again",
-}
+# An immutable file is read with no lock and no log, which is all that a read-only folder allows.
+SqliteMode = Literal["rwc", "ro", "immutable"]
 
 
 def database_url(where: str | Path | None) -> sa.URL:
@@ -51,71 +43,35 @@ def describe(url: sa.URL) -> str:
     return str(sqlite_file(url) or sa.URL.create(url.get_backend_name(), None, None, url.host, url.port, url.database))
 
 
+def as_typed(where: str | Path | None) -> str | None:
+    """`--db` for a command that is suggested to the user, with no password and no options."""
+    if "://" not in str(where):
+        return str(where) if where else None
+    url = sa.make_url(str(where))
+    return str(sa.URL.create(url.drivername, url.username, None, url.host, url.port, url.database))
+
+
 def sqlite_file(url: sa.URL) -> Path | None:
-    return Path(url.database) if url.get_backend_name() == "sqlite" and url.database else None
+    is_file = url.get_backend_name() == "sqlite" and url.database != ":memory:"
+    return Path(url.database).absolute() if is_file and url.database else None
 
 
-def describe_failure(url: sa.URL, error: DBAPIError) -> GatetuneError:
-    cause = " ".join(str(error.orig).split())
-    for password in (url.password, url.query.get("password")):
-        cause = cause.replace(str(password), "***") if password else cause
-    remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in cause), "check --db")
-    return GatetuneError(f"cannot use the database {describe(url)}: {cause}; {remedy}")
+def connect_sqlite(file: Path, mode: SqliteMode) -> sqlite3.Connection:
+    query = "immutable=1" if mode == "immutable" else f"mode={mode}"
+    connection = sqlite3.connect(f"{file.as_uri()}?{query}", LOCK_WAIT_S, uri=True, check_same_thread=False)
+    # With a write-ahead log, a commit that does not wait for the disk still survives a killed process.
+    connection.execute("PRAGMA synchronous = NORMAL")
+    return connection
 
 
-def make_engine(url: sa.URL) -> sa.Engine:
+def engine_options(url: sa.URL, mode: SqliteMode = "rwc") -> dict[str, Any]:
+    file = sqlite_file(url)
+    return {"creator": partial(connect_sqlite, file, mode), "poolclass": sa.QueuePool} if file else {}
+
+
+def make_engine(url: sa.URL, mode: SqliteMode = "rwc") -> sa.Engine:
     try:
-        engine = sa.create_engine(url)
+        return sa.create_engine(url, **engine_options(url, mode))
     except (ArgumentError, ImportError) as error:
         remedy = 'run `pip install ".[postgres]"` in the gatetune checkout'
         raise InputError(f"cannot use a {url.drivername} database ({error}); {remedy}") from None
-    prepare_sqlite(engine)
-    return engine
-
-
-def prepare_sqlite(engine: sa.Engine) -> None:
-    """With a write-ahead log, a commit that does not wait for the disk still survives a killed process."""
-
-    def on_connect(connection: Any, _: object) -> None:
-        connection.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_S * 1000}")
-        connection.execute("PRAGMA synchronous = NORMAL")
-
-    if engine.dialect.name == "sqlite":
-        sa.event.listen(engine, "connect", on_connect)
-        engine.dispose()
-
-
-def migrate(engine: sa.Engine) -> None:
-    known = sorted(path.name.partition("_")[0] for path in (MIGRATIONS / "versions").glob("[0-9]*.py"))
-    file = sqlite_file(engine.url)
-    with engine.connect() as connection:
-        tables = sa.inspect(connection).get_table_names()
-        version = connection.scalar(sa.text(f"SELECT * FROM {VERSION_TABLE}")) if VERSION_TABLE in tables else None
-        if version == known[-1]:
-            return
-        if version and version not in known:
-            raise InputError(f"{describe(engine.url)} was written by a newer gatetune; upgrade gatetune to open it")
-        if file and tables and version is None and "studies" not in tables:
-            raise InputError(f"{file} is another program's database; give a new path with --db")
-        if connection.dialect.name == "postgresql":
-            # Until the commit. Alembic then finds the work done if another machine was first.
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-        if file:
-            if version:
-                _back_up(file, version)
-            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-            # Python's driver would commit each CREATE by itself, and a kill could leave half a schema.
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-
-        from alembic import command
-        from alembic.config import Config
-
-        config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-        command.upgrade(config, "head")
-        connection.commit()
-
-
-def _back_up(file: Path, version: str) -> None:
-    with closing(sqlite3.connect(file)) as old, closing(sqlite3.connect(f"{file}.{version}.bak")) as copy:
-        old.backup(copy)

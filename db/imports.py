@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from db.failures import reading
 from db.schema import ImportRow
 
 
@@ -18,17 +19,16 @@ class Imported(NamedTuple):
 
 def read_imports(engine: sa.Engine) -> dict[str, Imported]:
     """By key, oldest first."""
-    with engine.connect() as connection:
+    with reading(engine.url, "an import"), engine.connect() as connection:
         rows = connection.execute(sa.select(ImportRow).order_by(ImportRow.id))
         return {row.key: Imported(row.device, row.arm, row.record["observations"]) for row in rows}
 
 
-def save_imports(engine: sa.Engine, imports: Mapping[str, Imported]) -> None:
+def save_imports(connection: sa.Connection, imports: Mapping[str, Imported]) -> None:
     """Each replaces any that has its key."""
     rows = [
         {"key": key, "device": each.device, "arm": each.arm, "record": {"observations": each.observations}}
         for key, each in imports.items()
     ]
-    with engine.begin() as connection:
-        connection.execute(sa.delete(ImportRow).where(ImportRow.key.in_(imports)))
-        connection.execute(sa.insert(ImportRow), rows)
+    connection.execute(sa.delete(ImportRow).where(ImportRow.key.in_(imports)))
+    connection.execute(sa.insert(ImportRow), rows)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from db.failures import reading
+from db.reading import read_arms, read_cases
 from db.schema import CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow
-from db.writing import read_arms, read_cases
 from search_spaces.formats import from_data
 from search_spaces.results import Check, Recording
 from search_spaces.space import Space
@@ -29,8 +30,13 @@ class Summary:
 
 
 def summarize_run(engine: sa.Engine, run: int) -> Summary:
+    with reading(engine.url, f"run {run}"):
+        return _summarize_run(engine, run)
+
+
+def _summarize_run(engine: sa.Engine, run: int) -> Summary:
     with engine.connect() as connection:
-        space = from_data(Space, connection.scalar(sa.select(RunRow.space).where(RunRow.id == run)), f"run {run}")
+        space = from_data(Space, connection.scalar(sa.select(RunRow.space).where(RunRow.id == run)), "space")
         cases, arms = read_cases(connection, run), read_arms(connection, run)
         used = sa.select(UseRow.model, UseRow.quant, UseRow.case_id, UseRow.per_step)
         uses = connection.execute(used.join(CaseRow).where(CaseRow.run_id == run)).all()

@@ -6,13 +6,12 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from db.reading import read_arms, read_cases
 from db.schema import ArmRow, CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow
 from search_spaces.formats import to_data
 from search_spaces.results import Check, Round, Stage, Subject, Timing
 from search_spaces.space import Space
 from search_spaces.work import Arm, Case, Workload
-
-_CASE_COLUMNS = [getattr(CaseRow, name) for name in Case._fields]
 
 
 class RunWriter:
@@ -131,13 +130,3 @@ def _insert_many(connection: sa.Connection, table: Any, rows: list[dict[str, Any
 def insert_run(connection: sa.Connection, key: str, subject: Subject, space: Space, **fields: object) -> int:
     data = {"subject": to_data(subject), "space": to_data(space)}
     return _insert(connection, RunRow, key=key, device=subject.device, **data, **fields)
-
-
-def read_cases(connection: sa.Connection, run: int) -> dict[int, Case]:
-    query = sa.select(CaseRow.id, *_CASE_COLUMNS).where(CaseRow.run_id == run).order_by(CaseRow.id)
-    return {id_: Case(*fields) for id_, *fields in connection.execute(query)}
-
-
-def read_arms(connection: sa.Connection, run: int) -> dict[int, Arm]:
-    query = sa.select(ArmRow.id, ArmRow.text).where(ArmRow.run_id == run).order_by(ArmRow.id)
-    return {id_: Arm.parse(text) for id_, text in connection.execute(query)}

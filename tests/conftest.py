@@ -1,3 +1,5 @@
+import signal
+import sys
 import uuid
 
 import pytest
@@ -6,6 +8,7 @@ import sqlalchemy as sa
 from db.connect import database_url
 from db.store import Store
 from tests.stand_ins.postgres import postgres
+from tuner import cli
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +18,31 @@ def own_folders(request, tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     if not any(map(request.node.get_closest_marker, ("slow", "matrix"))):
         monkeypatch.setenv("GATETUNE_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_signals():
+    """The command line takes these over for the rest of its process."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    yield
+    for number, handler in handlers.items():
+        if signal.getsignal(number) != handler:
+            signal.signal(number, handler)
+
+
+@pytest.fixture
+def gatetune(monkeypatch, capfd):
+    """Runs a command in this process, holds it to an exit status, and gives its output."""
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["gatetune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        captured = capfd.readouterr()
+        assert stop.value.code == status, captured.err
+        return captured
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,15 @@
 """Compile arms ahead of their trials, many at once."""
 
-import os
 from collections.abc import Iterable, Sequence
 
 from kernels.bench import Job
+from kernels.child import CORES
 from search_spaces.work import SHIPPED, Arm, Case
 from tuner.arms import Arms
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # A wave that takes about as long as one compile, and one that keeps the cores busy while progress still moves.
-SHORT_WAVE = min(_CORES, 16)
-LONG_WAVE = min(4 * _CORES, 64)
+SHORT_WAVE = min(CORES, 16)
+LONG_WAVE = min(4 * CORES, 64)
 
 
 class Compiler:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from db import bundle
 from db.store import Store
-from kernels import folders
 from reports import environment
 from reports.header import header
 from reports.markdown import markdown
@@ -25,10 +24,10 @@ FORMATS = ("header", "patch", "env", "powershell", "json", "csv", "markdown", "l
 
 
 def export(
-    devices: Sequence[str] = (),
+    devices: str | Sequence[str] = (),
     *,
     format: str = "header",
-    source: Path | None = None,
+    source: str | Path | None = None,
     force: bool = False,
     db: str | Path | None = None,
     listener: Listener | None = None,
@@ -37,7 +36,7 @@ def export(
 
     A patch is for the tree at `source`. With `force` it is written even if other kernels were timed.
     """
-    listener = listener or Listener()
+    listener, source = listener or Listener(), None if source is None else Path(source)
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}; choose from {', '.join(FORMATS)}")
     if format == "tuning-patch":
@@ -80,14 +79,3 @@ def _raw_results(found: Found) -> bytes:
     if not runs:
         raise InputError(f"{found.table.device} has no whole-model results; run `gatetune verify` first")
     return "".join(json.dumps(each) + "\n" for run in runs for cell in run.cells for each in cell.records).encode()
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """The file appears complete or not at all. A device or a pipe is simply written to."""
-    try:
-        if path.exists() and not path.is_file():
-            path.write_bytes(content)
-            return
-        folders.write_whole(path.resolve(), content)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}; give another path with -o") from None

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from db import bundle
+from db.failures import DamagedError
 from db.store import RunInfo, Store
 from search_spaces.errors import InputError
 from search_spaces.profiles import Profile, adreno_generation, is_called, profiles, shipped_space, short_name
 from search_spaces.results import Recording
 from search_spaces.switches import KERNELS as SWITCH_KERNELS
 from search_spaces.table import Rule, Table
+from tuner.arguments import listed
 from tuner.collector import collector_paused
 from tuner.related_runs import confirmed_by, with_cold_winners
 
@@ -80,12 +82,12 @@ def _find(store: Store, stored: Sequence[RunInfo], name: str | None, driver: str
 
 
 @collector_paused()
-def find_all(store: Store, names: Sequence[str], *, for_source: bool = False) -> list[Found]:
+def find_all(store: Store, names: str | Sequence[str], *, for_source: bool = False) -> list[Found]:
     """The named devices, or with no names every device in the database."""
     runs = store.runs()
     # An Adreno's kernels are compiled by its driver, so each driver has a table of its own.
     keys = dict.fromkeys((run.device, run.driver if adreno_generation(run.device) else None) for run in runs)
-    asked: list[tuple[str, str | None]] = [(name, None) for name in names] or list(keys)
+    asked: list[tuple[str, str | None]] = [(name, None) for name in listed(names)] or list(keys)
     # An import with no rules must not stand in for a table that has some, the packaged ones included.
     packaged = {path.stem for path in bundle.MEASURED.glob("*.bundle")}
     with_rules = [run for run in runs if not (_has_no_rules(run) and short_name(run.device) in packaged)]
@@ -132,11 +134,15 @@ def _no_samples(device: str) -> Recording:
 
 
 def _from_run(store: Store, run: RunInfo) -> Found:
-    table, source = store.table(run.id), f"run {run.id} in the database"
+    source, lack = f"run {run.id} in the database", "which is unfinished"
+    try:
+        table = store.table(run.id)
+    except DamagedError:
+        table, lack = None, "decided again since its stored table is damaged"
     if table is None:
         from tuner.deciding.decide import decide
 
-        table, source = decide(store.recording(run.id)), f"{source}, which is unfinished"
+        table, source = decide(store.recording(run.id)), f"{source}, {lack}"
     return Found(table, source, partial(store.recording, run.id), run.id)
 
 

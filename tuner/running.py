@@ -50,6 +50,8 @@ def run_job(
         run = None if fresh else store.find_run(key)
         if run is None:
             run = store.start_run(key, job.subject, job.space, bench.conditions() | {"effort": options.effort.name})
+            if fresh:
+                listener.say(f"Starting run {run}; to resume it, leave out --fresh")
         else:
             listener.say(f"Resuming run {run}; --fresh starts a new one")
         writer = store.writer(run)
@@ -86,10 +88,30 @@ def run_job(
             if put_off >= len(waiting):
                 time.sleep(_POLL_S)
 
+    unmeasured = [name for name in searches if not evidence[name].is_usable]
+    # A run that measured nothing stays unfinished, so that it takes no earlier run's place.
+    if len(unmeasured) == len(searches):
+        raise _not_measured(evidence[unmeasured[0]], "nothing")
     with store.lock(key):
         table = decide(store.recording(run), policy=options.policy)
         store.save_table(run, table)
+    if unmeasured:
+        others = f"the other types are in `gatetune report`, but nothing of {', '.join(unmeasured)}"
+        raise _not_measured(evidence[unmeasured[0]], others)
     return table
+
+
+def _not_measured(evidence: Evidence, what: str) -> GatetuneError:
+    """Arms are timed against shipped, so a type ends where shipped does not run or is wrong."""
+    checks = ((case, evidence.checks.get((case, SHIPPED))) for case in evidence.cases)
+    cause, remedy = "could not be timed", "run `gatetune doctor`, then the same command again"
+    for case, check in checks:
+        if check and check.status != "ok":
+            did = {"wrong": "failed its numerical check", "ineligible": "cannot run"}.get(check.status, check.status)
+            cause = f"{did} on {case}" + f" ({check.detail})" * bool(check.detail)
+            remedy = "correct the kernels or their reference" if check.status == "wrong" else remedy
+            break
+    return GatetuneError(f"{what} was tuned, since shipped {cause}; {remedy}")
 
 
 def _run_key(job: Job, options: SearchOptions) -> str:

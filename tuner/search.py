@@ -98,6 +98,11 @@ class Search:
     def _time_shipped(self) -> bool:
         cases = self._evidence.cases
         self._compiler.compile([SHIPPED])
+        # What kept shipped from running in an earlier call, such as a lack of memory, may have passed.
+        for case, each in cases.items():
+            if SHIPPED in each.checks and each.checks[SHIPPED].status not in ("ok", "wrong"):
+                del self._evidence.checks[case, SHIPPED]
+                self._evidence.failed.pop(SHIPPED, None)
         sound = all(self._meter.check(SHIPPED, case).status == "ok" for case in cases)
         self._meter.commit()
         if sound and not self._evidence.is_usable:

@@ -1,7 +1,7 @@
 """One type's Optuna study, which workers on identical cards may share."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
 import optuna
@@ -124,9 +124,13 @@ class Study:
 
     def _claim(self, trial_id: int, number: int, arm: Arm) -> Claim:
         claim = self._claims[number] = Claim(trial_id, number, arm, ExitStack())
-        claim.lock.enter_context(self._store.lock(f"{self._name}/{number}"))
+        claim.lock.enter_context(self._trial_lock(number))
         self._next_number = max(self._next_number, number + 1)
         return claim
+
+    def _trial_lock(self, number: int) -> AbstractContextManager[bool]:
+        """It is taken only within a turn, so nobody waits for it."""
+        return self._store.lock(f"{self._name}/{number}", wait=False, is_single_use=True)
 
     def _has_trial(self, number: int) -> bool:
         try:
@@ -139,7 +143,7 @@ class Study:
         """A trial whose worker died is failed here, so that its arm runs again."""
         notes = trial.user_attrs
         if trial.state == TrialState.RUNNING:
-            with self._store.lock(f"{self._name}/{trial.number}", wait=False) as is_abandoned:
+            with self._trial_lock(trial.number) as is_abandoned:
                 if not is_abandoned:
                     self.busy.add(Arm.parse(notes["arm"]))
                     return

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `db.connect` hands it an open connection."""
+"""Alembic's entry point. `db.opening` hands it an open connection."""
 
 from alembic import context
 

@@ -14,21 +14,7 @@ import tuner
 from db.store import Store
 from tests.stand_ins.own_space import write_space
 from tests.stand_ins.scripted import cuda_like_run
-from tuner import cli
 from tuner.tuning import sole_use
-
-
-@pytest.fixture
-def gatetune(monkeypatch, capfd):
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["gatetune", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        captured = capfd.readouterr()
-        assert stop.value.code == status, captured.err
-        return captured
-
-    return run
 
 
 def test_with_no_gpu_a_tune_gives_each_gate_a_verdict_from_real_timings(gatetune, tmp_path):
@@ -116,7 +102,7 @@ def test_doctor_reports_a_package_name_clash(gatetune, monkeypatch):
 
 
 def test_the_command_line_starts_without_the_heavy_libraries():
-    code = "import sys, tuner.cli; print(sorted({'numpy', 'pandas', 'optuna', 'sqlalchemy'} & set(sys.modules)))"
+    code = "import sys, tuner.commands; print(sorted({'numpy', 'pandas', 'optuna', 'sqlalchemy'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 

@@ -8,9 +8,11 @@ from optuna.trial import TrialState
 
 from kernels.worker import Worker
 from search_spaces.errors import GatetuneError
+from search_spaces.results import Check
 from search_spaces.space import Gate, Route, Setting, Space
 from search_spaces.work import SHIPPED, SHIPPED_AGAIN, Arm
 from tests.stand_ins.scripted import SUBJECT, ScriptedBench, cuda_like_run, memory_store, one_gate, rule_of, run, uses
+from tuner.results import find
 from tuner.search import SAMPLED
 from tuner.trials import EXHAUSTIVE
 
@@ -112,9 +114,28 @@ def test_a_wrong_kernel_a_crash_and_a_hang_each_fail_one_trial_and_nothing_else(
     assert table.value("kernel", "Q4_0") == "e"
 
 
-def test_nothing_is_decided_where_shipped_itself_is_wrong():
-    table = run(six_kernels(faults={"shipped": "wrong"}), memory_store())
+def test_a_tune_whose_shipped_is_wrong_fails_and_takes_no_earlier_tables_place():
+    store = memory_store()
+    good = run(six_kernels(), store)
+    with pytest.raises(GatetuneError, match="nothing was tuned, since shipped failed its numerical check on"):
+        run(six_kernels(faults={"shipped": "wrong"}), store, fresh=True)
+    assert find(store, None).table == good
+    table = find(store, "Scripted@2").table
     assert (rule_of(table, "kernel").verdict, table.failures[0].arm) == ("undecided", "shipped")
+
+
+def test_a_type_that_shipped_could_not_run_fails_the_tune_and_is_tried_again_by_the_next():
+    class Crowded(ScriptedBench):
+        def check(self, arm, case):
+            return Check("crashed", detail="out of memory") if case.type == "Q8_0" else super().check(arm, case)
+
+    (use,), store = uses({"model": [1024]}), memory_store()
+    workload = (use, use._replace(quant="Q8_0", case=use.case._replace(type="Q8_0")))
+    with pytest.raises(GatetuneError, match=r"nothing of Q8_0 was tuned, since shipped crashed .*out of memory"):
+        run(Crowded(one_gate(list(TIMES_US)), by_kernel), store, workload)
+    assert [rule.type for rule in store.table(1).changed] == ["Q4_0"]
+    table = run(six_kernels(), store, workload)
+    assert ([rule.type for rule in table.changed], table.failures) == (["Q4_0", "Q8_0"], ())
 
 
 class Interrupted(ScriptedBench):

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from db import bundle
-from db.imports import Imported, read_imports, save_imports
+from db.connect import as_typed
+from db.failures import reading
+from db.imports import Imported, read_imports
 from db.store import Store
 from search_spaces.errors import InputError
 from search_spaces.formats import from_data, to_data
@@ -15,6 +18,7 @@ from search_spaces.profiles import profiles, short_name
 from search_spaces.results import Recording
 from search_spaces.table import Table
 from search_spaces.work import SHIPPED, show
+from tuner.arguments import listed
 from tuner.deciding.decide import decide
 from tuner.importing.observations import Observation, arm_named
 from tuner.importing.reading import read_observations
@@ -25,7 +29,11 @@ _XZ = b"\xfd7zXZ\x00"
 
 
 def import_files(
-    paths: Sequence[str | Path], *, device: str | None = None, arm: str | None = None, db: str | Path | None = None
+    paths: str | Path | Sequence[str | Path],
+    *,
+    device: str | None = None,
+    arm: str | None = None,
+    db: str | Path | None = None,
 ) -> list[str]:
     """Store bundles, llama-bench's output and tidy tables, and say what became of each. If one is bad, none is stored.
 
@@ -34,7 +42,7 @@ def import_files(
     device, arm = " ".join((device or "").split()) or None, None if arm is None else arm_named(arm)
     bundles: list[tuple[Path, Recording, Table]] = []
     files: list[tuple[Path, list[Observation]]] = []
-    for path in map(Path, paths):
+    for path in map(Path, listed(paths)):
         data = read_bytes(path)
         if data.startswith(_XZ) or path.suffix == ".bundle":
             recording = bundle.read_recording(path)
@@ -45,20 +53,22 @@ def import_files(
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
-    with Store(db) as store:
+    # Two imports at once would each decide a device without the other's files.
+    with Store(db) as store, store.lock("import"):
         before = read_imports(store.engine)
         after = dict(before)
         lines = [line for path, observations in files for line in _add(after, path, observations, arm)]
         changed = {key: each for key, each in after.items() if each != before.get(key)}
         devices = dict.fromkeys(each.device for each in changed.values())
-        runs = [decided(name, _joined(each for each in after.values() if each.device == name)) for name in devices]
+        with reading(store.url, "an import"):
+            joined = {name: _joined(each for each in after.values() if each.device == name) for name in devices}
+        runs = [decided(name, observations) for name, observations in joined.items()]
 
         lines += [_store_bundle(store, *each) for each in bundles]
         for recording, table in runs:
             own = {key: each for key, each in changed.items() if each.device == table.device}
-            run = store.add_recording(_digest(list(own)), recording, table)
-            save_imports(store.engine, own)
-            lines += _summary(table, run)
+            run = store.add_recording(_digest(list(own)), recording, table, own)
+            lines += _summary(table, run, as_typed(db))
     return lines
 
 
@@ -108,7 +118,7 @@ def _joined(imports: Iterable[Imported]) -> list[Observation]:
     """Rows that two files share, as when one is the other with more added, count once."""
     joined: Counter[Observation] = Counter()
     for each in imports:
-        own = (from_data(Observation, data, f"an import of {each.device}") for data in each.observations)
+        own = (from_data(Observation, data, each.device) for data in each.observations)
         joined |= Counter(one._replace(arm=one.arm or each.arm) for one in own)
     return list(joined.elements())
 
@@ -117,11 +127,12 @@ def _digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content).lower().encode()).hexdigest()[:32]
 
 
-def _summary(table: Table, run: int) -> list[str]:
+def _summary(table: Table, run: int, db: str | None) -> list[str]:
     rules = [
         f"{rule.gate} {rule.type}: {show(rule.value)}, {rule.verdict}"
         + (f" from {show(rule.shipped)}, gain {rule.gain:.3f}" if rule.verdict == "changed" else "")
         for rule in table.rules
     ]
-    heading = f"{table.device}: stored as run {run}; see `gatetune report {short_name(table.device)}@{run}`"
+    command = shlex.join(["gatetune", "report", f"{short_name(table.device)}@{run}", *(["--db", db] if db else [])])
+    heading = f"{table.device}: stored as run {run}; see `{command}`"
     return [heading, *(f"  {line}" for line in (*rules, *table.notes))]

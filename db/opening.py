@@ -1,0 +1,142 @@
+"""Open a database and bring its tables up to date. A file that is not ours is left as it was."""
+
+import filecmp
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from db.connect import VERSION_TABLE, SqliteMode, connect_sqlite, describe, make_engine, sqlite_file
+from db.failures import RESTORE, unwritable
+from db.locks import held
+from search_spaces.errors import GatetuneError, InputError
+
+MIGRATIONS = Path(__file__).parent / "migrations"
+_VERSIONS = sorted(path.name.partition("_")[0] for path in (MIGRATIONS / "versions").glob("[0-9]*.py"))
+# Even a reader makes two small files beside a SQLite database.
+_READER_BYTES = 1 << 20
+
+
+def open_for_writing(url: sa.URL) -> sa.Engine:
+    """The database is made if need be."""
+    if file := sqlite_file(url):
+        _stored_version(url)
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise unwritable(url, f"{error.strerror}, {error.filename}") from None
+        if not _is_writable(file):
+            raise unwritable(url, "it is read-only")
+    return _migrated(make_engine(url))
+
+
+def open_for_reading(url: sa.URL) -> sa.Engine:
+    """A database that is not there, or has no tables, reads as empty and is not made."""
+    version, file = _stored_version(url), sqlite_file(url)
+    if version and (file is None or _mode(file) == "rwc"):
+        return _migrated(make_engine(url))
+    if file and version == _VERSIONS[-1]:
+        return make_engine(url, _mode(file))
+    in_memory = make_engine(sa.make_url("sqlite://"))
+    if file and version:
+        with closing(connect_sqlite(file, _mode(file))) as old, in_memory.connect() as connection:
+            old.backup(connection.connection.dbapi_connection)  # type: ignore[arg-type]
+    return _migrated(in_memory)
+
+
+def _is_writable(file: Path) -> bool:
+    return os.access(file.resolve().parent, os.W_OK) and (not file.exists() or os.access(file, os.W_OK))
+
+
+def _has_log(file: Path) -> bool:
+    """Whether some commits may be in the write-ahead log alone."""
+    try:
+        return Path(f"{file.resolve()}-wal").stat().st_size > 0
+    except FileNotFoundError:
+        return False
+
+
+def _mode(file: Path) -> SqliteMode:
+    if _is_writable(file) and shutil.disk_usage(file.resolve().parent).free >= _READER_BYTES:
+        return "rwc"
+    return "ro" if _has_log(file) or Path(f"{file.resolve()}-shm").exists() else "immutable"
+
+
+def _stored_version(url: sa.URL) -> str | None:
+    """Found with no change to the database."""
+    mode: SqliteMode = "rwc"
+    if file := sqlite_file(url):
+        if not file.exists():
+            return None
+        if not file.is_file():
+            raise InputError(f"{file} is not a file; give a file's path with --db, such as gatetune.db")
+        # A connection that may write would move the log into the file as it closes.
+        mode = "ro" if _has_log(file) else _mode(file)
+    engine = make_engine(url, mode)
+    try:
+        return _version(engine)
+    finally:
+        engine.dispose()
+
+
+def _version(engine: sa.Engine) -> str | None:
+    with engine.connect() as connection:
+        tables = sa.inspect(connection).get_table_names()
+        version = connection.scalar(sa.text(f"SELECT * FROM {VERSION_TABLE}")) if VERSION_TABLE in tables else None
+    if version and version not in _VERSIONS:
+        raise InputError(f"{describe(engine.url)} was written by a newer gatetune; upgrade gatetune to open it")
+    if tables and not version and sqlite_file(engine.url):
+        raise InputError(f"{describe(engine.url)} is another program's database; give a new path with --db")
+    return str(version) if version else None
+
+
+def _migrated(engine: sa.Engine) -> sa.Engine:
+    try:
+        if _version(engine) != _VERSIONS[-1]:
+            with held(engine, "migration"):
+                # Another process may have been first.
+                if (version := _version(engine)) != _VERSIONS[-1]:
+                    _migrate(engine, version)
+    except BaseException:
+        engine.dispose()
+        raise
+    return engine
+
+
+def _migrate(engine: sa.Engine, version: str | None) -> None:
+    from alembic import command
+    from alembic.config import Config
+
+    with engine.connect() as connection:
+        if file := sqlite_file(engine.url):
+            if version:
+                _back_up(file, version)
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            # Python's driver would commit each CREATE by itself, and a kill could leave half a schema.
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+        command.upgrade(config, "head")
+        connection.commit()
+
+
+def _back_up(file: Path, version: str) -> None:
+    """The backup appears whole and sound or not at all, and takes no other's place."""
+    draft = Path(f"{file}.bak-draft")
+    try:
+        draft.unlink(missing_ok=True)
+        draft.touch(file.stat().st_mode)
+        with closing(connect_sqlite(file, "rwc")) as old, closing(sqlite3.connect(draft)) as copy:
+            (finding,) = old.execute("PRAGMA quick_check(1)").fetchone()
+            if finding != "ok":
+                raise GatetuneError(f"{file} is damaged ({finding}), so it was not migrated; {RESTORE}")
+            copy.execute("PRAGMA journal_mode = OFF")
+            old.backup(copy)
+        names = (Path(f"{file}.{version}{f'.{number}' * (number > 1)}.bak") for number in count(1))
+        draft.replace(next(name for name in names if not name.exists() or filecmp.cmp(name, draft, shallow=False)))
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,91 @@
+"""Make a recording of a run's rows."""
+
+from typing import get_args
+
+import sqlalchemy as sa
+
+from db.schema import ArmRow, CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow, VerificationRow
+from search_spaces.formats import from_data
+from search_spaces.results import SAMPLE_COLUMNS, Check, Recording, Round, Stage, Status, Subject
+from search_spaces.space import Space
+from search_spaces.verification import ModelRun
+from search_spaces.work import SHIPPED, Arm, Case, Use
+
+_CASE_COLUMNS = [getattr(CaseRow, name) for name in Case._fields]
+_CHECK_COLUMNS = [getattr(CheckRow, name) for name in Check._fields]
+
+
+def read_recording(engine: sa.Engine, run: int, weight_type: str | None) -> Recording:
+    import pandas as pd
+
+    with engine.connect() as connection:
+        # One view of the run, whatever other workers add meanwhile.
+        if connection.dialect.name == "postgresql":
+            connection.execution_options(isolation_level="REPEATABLE READ")
+        else:
+            connection.exec_driver_sql("BEGIN")
+        row = connection.execute(sa.select(RunRow).where(RunRow.id == run)).one()
+        cases, arms = read_cases(connection, run), read_arms(connection, run)
+        in_run = (CaseRow.run_id == run) & (sa.true() if weight_type is None else CaseRow.type == weight_type)
+        uses = connection.execute(sa.select(UseRow).join(CaseRow).where(in_run)).all()
+        query = sa.select(CheckRow.case_id, CheckRow.arm_id, *_CHECK_COLUMNS).join(CaseRow).where(in_run)
+        checks = connection.execute(query.order_by(CheckRow.id)).all()
+        rounds = connection.execute(sa.select(RoundRow).where(RoundRow.run_id == run).order_by(RoundRow.id)).all()
+        columns = SampleRow.round_id, SampleRow.case_id, SampleRow.arm_id, SampleRow.time_us, SampleRow.device_us
+        timed = sa.select(*columns).join(RoundRow).join(CaseRow, CaseRow.id == SampleRow.case_id)
+        timed = timed.where(RoundRow.run_id == run, in_run)
+        rows = connection.execute(timed.order_by(SampleRow.round_id, SampleRow.position)).all()
+        verified = sa.select(VerificationRow.record).where(VerificationRow.run_id == run)
+        records = connection.scalars(verified.order_by(VerificationRow.id)).all()
+
+    samples = pd.DataFrame(rows, columns=list(SAMPLE_COLUMNS)).astype({"time_us": float, "device_us": float})
+    for column, ids in (("round", [each.id for each in rounds]), ("case", list(cases)), ("arm", list(arms))):
+        samples[column] = pd.Index(ids).get_indexer(pd.Index(samples[column]))
+    recording = Recording(
+        subject=from_data(Subject, row.subject, "subject"),
+        space=from_data(Space, row.space, "space"),
+        workload=tuple(sorted(Use(use.model, use.quant, cases[use.case_id], use.per_step) for use in uses)),
+        date=row.date,
+        origin=row.origin,
+        conditions=row.conditions,
+        cases=tuple(cases.values()),
+        arms=tuple(arms.values()),
+        checks={(cases[case], arms[arm]): Check(*fields) for case, arm, *fields in checks},
+        rounds=tuple(
+            Round(number=n, stage=each.stage, trial=each.trial, set_aside=each.set_aside, telemetry=each.telemetry)
+            for n, each in enumerate(rounds)
+        ),
+        samples=samples,
+        verifications=tuple(from_data(ModelRun, record, "whole models") for record in records),
+    )
+    _validate(recording)
+    return recording
+
+
+def _validate(recording: Recording) -> None:
+    """SQLite keeps whatever it is given, and deciding would trip over this."""
+    samples, used = recording.samples, {use.case for use in recording.workload}
+    _require("a time is not positive", samples["time_us"].between(1e-9, 1e18).all())
+    _require("a count is not positive", all(use.per_step > 0 for use in recording.workload))
+    _require("a stage is unknown", {each.stage for each in recording.rounds} <= set(get_args(Stage)))
+    _require("a status is unknown", {each.status for each in recording.checks.values()} <= set(get_args(Status)))
+    _require("a sample has no case or arm", (samples[["case", "arm"]] >= 0).all(axis=None))
+    pairs = samples[["case", "arm"]].drop_duplicates()
+    for case, arm in ((recording.cases[c], recording.arms[a]) for c, a in pairs.itertuples(index=False)):
+        is_checked = (case, SHIPPED if arm.is_shipped else arm) in recording.checks
+        _require("a sample has no use or no check", case in used and is_checked)
+
+
+def _require(fault: str, is_sound: object) -> None:
+    if not is_sound:
+        raise ValueError(fault)
+
+
+def read_cases(connection: sa.Connection, run: int) -> dict[int, Case]:
+    query = sa.select(CaseRow.id, *_CASE_COLUMNS).where(CaseRow.run_id == run).order_by(CaseRow.id)
+    return {id_: Case(*fields) for id_, *fields in connection.execute(query)}
+
+
+def read_arms(connection: sa.Connection, run: int) -> dict[int, Arm]:
+    query = sa.select(ArmRow.id, ArmRow.text).where(ArmRow.run_id == run).order_by(ArmRow.id)
+    return {id_: Arm.parse(text) for id_, text in connection.execute(query)}
