@@ -6,8 +6,6 @@ from typing import Any
 
 import pynvml
 
-from search_spaces.results import Conditions
-
 # Long enough that starting and ending a graph is 1 to 2% of its time.
 GRAPH_US = 200.0
 LEAST_FLUSH_BYTES = 32 << 20
@@ -57,6 +55,3 @@ class Card:
                 stop.synchronize()
                 times_ms.append(float(cuda.get_elapsed_time(start, stop)))
         return 2 * size / min(times_ms) / 1e6
-
-    def conditions(self) -> Conditions:
-        return {"bandwidth_gb_s": round(self.copy_bandwidth_gb_s()), **self.telemetry()}

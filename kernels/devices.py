@@ -1,16 +1,20 @@
 """Find the devices of this machine."""
 
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from kernels import nvml
 from search_spaces.errors import InputError
 from search_spaces.profiles import profiles
 
 INSTALL_CUDA = 'run `pip install ".[cuda]"` in the gatetune checkout (".[cuda12]" for a CUDA 12 driver)'
 INSTALL_OPENCL = "install your GPU's OpenCL driver, or PoCL for the CPU (`apt install pocl-opencl-icd`)"
+CPU = "cpu"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,10 +27,17 @@ class Device:
     is_gpu: bool
     memory_bytes: int
     cache_bytes: int
+    # Its place on the PCI bus, where the API tells.
+    pci: str = ""
 
     @property
     def address(self) -> str:
         return f"{self.api}:{self.index}"
+
+    @property
+    def identity(self) -> str:
+        """The same under CUDA and OpenCL, and however the cards are numbered."""
+        return self.pci or (self.name if self.is_gpu else CPU)
 
 
 @dataclass(frozen=True)
@@ -70,13 +81,20 @@ def find_device(asked: str | None) -> Device:
 
 def _cuda_devices() -> list[Device] | str:
     if find_spec("cupy") is None:
-        return f"CuPy is not installed; {INSTALL_CUDA}"
+        return _why_no_cuda("CuPy is not installed", INSTALL_CUDA)
     try:
         runtime = import_module("cupy").cuda.runtime
         cards = [runtime.getDeviceProperties(index) for index in range(runtime.getDeviceCount())]
-        driver = _nvidia_driver() or f"CUDA {runtime.driverGetVersion()}"
-    except (ImportError, RuntimeError, OSError) as error:
-        return f"CUDA sees no card ({' '.join(str(error).split())[:120]}); install NVIDIA's driver"
+        driver = nvml.driver_version() or f"CUDA {runtime.driverGetVersion()}"
+    except (ImportError, RuntimeError, OSError, AttributeError) as error:
+        cause = " ".join(str(error).split())[:120]
+        if "InsufficientDriver" in cause:
+            remedy = 'update the driver, or replace CuPy: `pip uninstall cupy-cuda13x && pip install ".[cuda12]"`'
+            return _why_no_cuda("the driver is too old for this CuPy", remedy)
+        if "NoDevice" in cause and "CUDA_VISIBLE_DEVICES" in os.environ:
+            return _why_no_cuda("CUDA_VISIBLE_DEVICES hides it", "unset that variable")
+        is_cupys = not isinstance(error, RuntimeError)
+        return _why_no_cuda(f"CUDA does not start ({cause})", INSTALL_CUDA if is_cupys else "check `nvidia-smi`")
     return [
         Device(
             api="cuda",
@@ -87,19 +105,19 @@ def _cuda_devices() -> list[Device] | str:
             is_gpu=True,
             memory_bytes=card["totalGlobalMem"],
             cache_bytes=card["l2CacheSize"],
+            pci=nvml.pci_id(card["pciDomainID"], card["pciBusID"], card["pciDeviceID"]),
         )
         for index, card in enumerate(cards)
     ]
 
 
-def _nvidia_driver() -> str:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        return str(pynvml.nvmlSystemGetDriverVersion())
-    except pynvml.NVMLError:
-        return ""
+def _why_no_cuda(cause: str, remedy: str) -> str:
+    """With no driver, CUDA's own errors mislead."""
+    if version := nvml.driver_version():
+        names = ", ".join(card.name for card in nvml.cards()) or "NVIDIA's driver"
+        return f"{names} ({version}) is here, but {cause}; {remedy}"
+    more = f", and {INSTALL_CUDA}" if find_spec("cupy") is None else ""
+    return f"no NVIDIA driver answers; if this machine has such a card, install its driver{more}"
 
 
 def opencl_handles() -> list[Any]:
@@ -123,7 +141,10 @@ def opencl_handles() -> list[Any]:
 def _opencl_devices() -> list[Device] | str:
     if find_spec("pyopencl") is None:
         return "PyOpenCL is not installed; run `pip install pyopencl`"
-    import pyopencl as cl
+    try:
+        import pyopencl as cl
+    except (ImportError, OSError) as error:
+        return f"PyOpenCL does not load ({error}); {INSTALL_OPENCL}"
 
     devices = [
         Device(
@@ -135,7 +156,23 @@ def _opencl_devices() -> list[Device] | str:
             is_gpu=bool(handle.type & cl.device_type.GPU),
             memory_bytes=handle.global_mem_size,
             cache_bytes=handle.global_mem_cache_size,
+            pci=_opencl_pci(handle),
         )
         for index, handle in enumerate(opencl_handles())
     ]
     return devices or f"OpenCL has no device; {INSTALL_OPENCL}"
+
+
+def _opencl_pci(handle: Any) -> str:
+    import pyopencl as cl
+
+    with suppress(cl.Error, AttributeError):
+        if "cl_nv_device_attribute_query" in handle.extensions:
+            domain = 0
+            with suppress(cl.Error):  # Older drivers do not tell.
+                domain = handle.pci_domain_id_nv
+            # The slot's low three bits are the function.
+            return nvml.pci_id(domain, handle.pci_bus_id_nv, handle.pci_slot_id_nv >> 3)
+        if "cl_amd_device_attribute_query" in handle.extensions:
+            return nvml.pci_id(0, handle.topology_amd.bus & 0xFF, handle.topology_amd.device)
+    return ""

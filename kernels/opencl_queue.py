@@ -11,7 +11,9 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from kernels.devices import Device, opencl_handles
+from kernels.memory import DeviceMemoryError
 from kernels.reference import COLD_FACTOR, BuildError, Bytes
+from search_spaces.errors import GatetuneError
 from search_spaces.results import Check, Conditions, Timing
 
 # NVIDIA's OpenCL reports 4 MB for a 60 MB cache, so no GPU is believed to have less than this.
@@ -21,6 +23,13 @@ _MAX_KEPT_BYTES = 2 << 30
 # A timing repeats the op until it lasts about this long, so that waiting for the queue is a small part of it.
 _TIMING_US = 800.0
 _MAX_REPEATS = 32
+# A build that ends with one of these says nothing about its source.
+_DEVICE_FAULTS = (
+    cl.status_code.DEVICE_NOT_AVAILABLE,
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.OUT_OF_RESOURCES,
+)
 
 _Op = TypeVar("_Op")
 
@@ -57,7 +66,11 @@ def time_each(ops: Sequence[_Op], run: Callable[[_Op, int], Timing]) -> list[Tim
 
 class Queue:
     def __init__(self, device: Device) -> None:
-        self.handle = opencl_handles()[device.index]
+        handles = opencl_handles()
+        # When a device drops out, the next one takes its address.
+        if device.index >= len(handles) or handles[device.index].name.strip() != device.name:
+            raise GatetuneError(f"{device.name} is no longer at {device.address}; check it with `gatetune doctor`")
+        self.handle = handles[device.index]
         self.context = cl.Context([self.handle])
         self.queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._programs: dict[tuple[str, tuple[str, ...]], Any] = {}
@@ -74,6 +87,8 @@ class Queue:
         self._python_us = self._python_cost_us()
 
     def buffer(self, size: int) -> Any:
+        if size > (most := self.handle.max_mem_alloc_size):
+            raise DeviceMemoryError(f"a buffer needs {size >> 20} MiB, and it allows {most >> 20}")
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
 
     def write(self, buffer: Any, data: NDArray[Any], offset: int = 0) -> None:
@@ -91,6 +106,8 @@ class Queue:
                 with warnings.catch_warnings(action="ignore"):
                     self._programs[key] = cl.Program(self.context, source).build(list(options))
             except cl.Error as error:
+                if error.code in _DEVICE_FAULTS:
+                    raise
                 raise BuildError(str(error)) from None
         return self._programs[key]
 

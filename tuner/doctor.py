@@ -2,17 +2,19 @@
 
 import platform
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from db.connect import describe
 from db.store import Store
-from kernels.devices import survey
+from kernels import cache
+from kernels.devices import Device, survey
 from kernels.folders import cache_folder
 from kernels.llama.source import PACKAGE, PINNED
-from kernels.llama.toolkit import INSTALL_BUILD_EXTRA, REMEDIES, find_cuda_file, find_program
+from kernels.llama.toolkit import INSTALL_BUILD_EXTRA, REMEDIES, find_cuda_file, find_program, nvcc_version
 from search_spaces.errors import GatetuneError
 
 OUR_PACKAGES = ("tuner", "kernels", "search_spaces", "db", "reports")
@@ -36,26 +38,47 @@ def examine(db: str | Path | None) -> Iterator[Finding]:
     for api, why in found.missing.items():
         yield Finding(api, "missing" if found.devices else "fault", why)
 
-    for program, remedy in REMEDIES.items():
-        path = find_program(program)
-        yield Finding(program, "ok", path) if path else Finding(program, "missing", f"to build llama.cpp, {remedy}")
-    for header in ("cublas_v2.h", "nvml.h"):
-        file = find_cuda_file(f"include/{header}")
-        remedy = f"to build llama.cpp, {INSTALL_BUILD_EXTRA}"
-        yield Finding(header, "ok", str(file)) if file else Finding(header, "missing", remedy)
-
-    try:
-        cache = cache_folder()
-        yield Finding("cache", "ok", f"{cache}, {shutil.disk_usage(cache).free >> 30} GiB free")
-        here = (cache / "sources" / f"llama.cpp-{PINNED}").exists()
-        yield Finding("llama.cpp", "ok", f"{PACKAGE} {PINNED}, {'in the cache' if here else 'downloaded on first use'}")
-    except OSError as error:
-        yield Finding("cache", "fault", f"{error}; set GATETUNE_CACHE to a folder that you can write")
+    yield from _build_tools(found.devices)
+    yield from _cache()
     try:
         with Store(db, create=False) as store:
             yield Finding("database", "ok", f"{describe(store.url)}, {len(store.runs())} runs")
     except GatetuneError as error:
         yield Finding("database", "fault", str(error))
+
+
+def _build_tools(devices: Sequence[Device]) -> Iterator[Finding]:
+    purpose = "to build llama.cpp's CUDA kernels"
+    for program, remedy in REMEDIES.items():
+        if (path := find_program(program)) is None:
+            yield Finding(program, "missing", f"{purpose}, {remedy}")
+        else:
+            yield _nvcc(path, devices) if program == "nvcc" else Finding(program, "ok", path)
+    for header in ("cublas_v2.h", "nvml.h"):
+        file = find_cuda_file(f"include/{header}")
+        remedy = f"{purpose}, {INSTALL_BUILD_EXTRA}"
+        yield Finding(header, "ok", str(file)) if file else Finding(header, "missing", remedy)
+
+
+def _nvcc(path: str, devices: Sequence[Device]) -> Finding:
+    """It must run, and know every card here."""
+    try:
+        versions = [nvcc_version(arch) for arch in [None, *(each.arch for each in devices if each.api == "cuda")]]
+    except GatetuneError as error:
+        return Finding("nvcc", "missing", str(error))
+    return Finding("nvcc", "ok", f"{path}, {versions[0]}")
+
+
+def _cache() -> Iterator[Finding]:
+    try:
+        with cache.writing(), tempfile.TemporaryFile(dir=cache_folder()):
+            folder = cache_folder()
+    except GatetuneError as error:
+        yield Finding("cache", "fault", str(error))
+        return
+    yield Finding("cache", "ok", f"{folder}, {shutil.disk_usage(folder).free >> 30} GiB free")
+    state = "in the cache" if cache.is_whole(folder / "sources" / f"llama.cpp-{PINNED}") else "downloaded on first use"
+    yield Finding("llama.cpp", "ok", f"{PACKAGE} {PINNED}, {state}")
 
 
 def _name_clashes() -> Finding:

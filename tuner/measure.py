@@ -4,11 +4,15 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 from db.writing import RunWriter
 from kernels.bench import Bench
+from kernels.memory import DeviceMemoryError, is_out_of_memory
 from kernels.worker import KernelError
-from search_spaces.results import Check, Recording, Stage, Timing
+from search_spaces.errors import GatetuneError
+from search_spaces.results import FAILURES, Check, Recording, Stage, Timing
 from search_spaces.work import SHIPPED, SHIPPED_AGAIN, Arm, Case
 from tuner.evidence import Evidence, from_recording
 from tuner.stats import has_drifted
@@ -21,6 +25,7 @@ _FREE_REPEATS, _REPEAT_SHARE = 4, 0.1
 _FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^/\\:\n]+)+[/\\]")
 
 Lineup = Mapping[Case, Sequence[Arm]]
+_T = TypeVar("_T")
 
 
 class Meter:
@@ -43,13 +48,24 @@ class Meter:
         self._counted = self._set_aside = 0
         self._stored, self._seen_of_others = stored, 0
         self._recent_us = {case: each.shipped_us[-_RECENT_ROUNDS:] for case, each in evidence.cases.items()}
+        # The arms that have had their second try, and the cases on which an earlier call saw shipped fail.
+        self._retried: set[Arm] = set()
+        self._doubted = {
+            case for (case, arm), check in evidence.checks.items() if arm == SHIPPED and check.status in FAILURES
+        }
 
     def check(self, arm: Arm, case: Case) -> Check:
-        if (case, arm) not in self.evidence.checks:
-            try:
-                self._note(case, arm, self._bench.check(arm, case))
-            except KernelError as error:
-                self._note(case, arm, Check(error.status, detail=error.detail))
+        """Each arm is checked once on a case. A failure of shipped bars all else, so each call tries it anew."""
+        if arm == SHIPPED and case in self._doubted:
+            self._doubted.remove(case)
+            if arm in self.evidence.failed and self.evidence.failed[arm][0] == case:
+                del self.evidence.failed[arm]
+        elif (case, arm) in self.evidence.checks:
+            return self.evidence.checks[case, arm]
+        outcome = self._attempt(arm, case, partial(self._bench.check, arm, case), partial(self._check_shipped, case))
+        self._note(
+            case, arm, Check(outcome.status, detail=outcome.detail) if isinstance(outcome, KernelError) else outcome
+        )
         return self.evidence.checks[case, arm]
 
     def catch_up(self) -> None:
@@ -85,7 +101,7 @@ class Meter:
             self._recent_us[case] = [*([] if drifted else self._recent_us[case]), now_us[case]][-_RECENT_ROUNDS:]
             self.evidence.add_times(stage, case, {arm: timing.time_us for arm, timing in each.items()})
 
-    def _time(self, case: Case, arms: Iterable[Arm]) -> dict[Arm, Timing]:
+    def _time(self, case: Case, arms: Iterable[Arm], *, is_repeat: bool = False) -> dict[Arm, Timing]:
         wanted = list(arms)
         others = [arm for arm in wanted if arm not in self.evidence.failed]
         if wanted and not others:
@@ -95,20 +111,61 @@ class Meter:
         try:
             return dict(zip(order, map(_stored, self._bench.time(case, order)), strict=True))
         except KernelError as error:
-            self._blame(case, others, error)
-            return {}
+            is_explained = self._blame(case, others, error)
+            if is_repeat and not is_explained:
+                raise _device_failure(error) from None
+        return self._time(case, others, is_repeat=not is_explained)
 
-    def _blame(self, case: Case, arms: Sequence[Arm], error: KernelError) -> None:
-        """Find which arms fail alone. If shipped does, the device is lost and the error ends the tune."""
-        self._bench.time(case, [SHIPPED])
+    def _blame(self, case: Case, arms: Sequence[Arm], error: KernelError) -> bool:
+        """Fail the arms that fail alone, and say whether there are any."""
+        probe = partial(self._bench.time, case, [SHIPPED])
+        # A lone arm has had its first try.
+        known = error if len(arms) == 1 and not self._gets_second_try(arms[0], error) else None
         for arm in arms:
+            outcome = self._attempt(arm, case, partial(self._bench.time, case, [arm]), probe, known)
+            if isinstance(outcome, KernelError):
+                check = self.evidence.checks[case, arm]
+                self._note(case, arm, check._replace(status=outcome.status, detail=outcome.detail))
+        return any(arm in self.evidence.failed for arm in arms)
+
+    def _attempt(
+        self,
+        arm: Arm,
+        case: Case,
+        work: Callable[[], _T],
+        probe: Callable[[], object],
+        error: KernelError | None = None,
+    ) -> _T | KernelError:
+        """What `work` gives, or the failure that is the arm's own. One that is the device's ends the tune.
+
+        A device may fail for a moment, so an arm's first crash gets a second try. A failure then counts against the
+        arm only if `probe`, which runs what is known to work, still does.
+        """
+        while error is None:
             try:
-                if len(arms) > 1:
-                    self._bench.time(case, [arm])
-                    continue
-            except KernelError as own:
-                error = own
-            self._note(case, arm, self.evidence.checks[case, arm]._replace(status=error.status, detail=error.detail))
+                return work()
+            except KernelError as failure:
+                error = None if self._gets_second_try(arm, failure) else failure
+        if is_out_of_memory(error.detail):
+            raise DeviceMemoryError(f"{arm} on {case}: {error.detail}")
+        try:
+            probe()
+        except KernelError as failure:
+            raise _device_failure(failure) from None
+        return error
+
+    def _gets_second_try(self, arm: Arm, error: KernelError) -> bool:
+        """Only once, so that an arm that crashes now and then cannot win. A hang takes too long to repeat."""
+        is_first = arm not in self._retried
+        self._retried.add(arm)
+        return is_first and error.status == "crashed"
+
+    def _check_shipped(self, near: Case) -> object:
+        """Run shipped on a case that it has passed; before there is one, the bench's own measurements."""
+        checks = self.evidence.checks
+        cases = (near, *self.evidence.cases)
+        passed = [case for case in cases if (case, SHIPPED) in checks and checks[case, SHIPPED].status == "ok"]
+        return self._bench.check(SHIPPED, passed[0]) if passed else self._bench.conditions()
 
     def _note(self, case: Case, arm: Arm, check: Check) -> None:
         error = None if check.error is None else float(f"{min(check.error, 1e30):.2g}")
@@ -116,6 +173,13 @@ class Meter:
         check = check._replace(error=error, detail=_FOLDERS.sub("", check.detail))
         self.evidence.add_check(case, arm, check)
         self._writer.add_check(case, arm, check)
+
+
+def _device_failure(error: KernelError) -> GatetuneError:
+    return GatetuneError(
+        f"the device has stopped working ({error.detail}); the samples so far are kept, so check it with "
+        "`gatetune doctor` and run the same command again"
+    )
 
 
 def _stored(timing: Timing) -> Timing:

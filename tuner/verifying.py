@@ -1,75 +1,40 @@
-"""`verify`: shipped against patched llama.cpp, on whole models."""
+"""`verify`: choose the models that a table reaches, have them timed, and withdraw the rules that lose."""
 
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from db.store import Store
 from kernels.devices import Device, find_device
-from kernels.folders import cache_folder
-from kernels.llama import builds, cuda_job, sites, synthetic
-from kernels.llama.cuda_bench import CudaSetup
-from kernels.llama.ggml import dequantizer
-from kernels.llama.patch import confirm_states, patched_files
-from kernels.llama.programs import Programs
+from kernels.llama import cuda_job, sites, synthetic
 from kernels.llama.source import Tree, open_tree
-from kernels.llama.toolkit import Cublas
-from kernels.llama.workshop import BASE
-from kernels.whole_model.targets import selecting
-from kernels.worker import Worker
-from search_spaces.errors import GatetuneError, InputError
-from search_spaces.models import Dimensions, Model, catalogue, load_models, uses_of
-from search_spaces.results import Check, Recording
+from search_spaces.errors import InputError
+from search_spaces.models import Model, load_models
 from search_spaces.table import Table
-from search_spaces.verification import TURNS, ModelCell, ModelRun, ModelSetup, Test
+from search_spaces.verification import ModelSetup
 from search_spaces.weight_types import choose_types, in_ggml_order
-from search_spaces.work import MIXED, ROUTER_TYPE, SHIPPED, Arm, Case
-from tuner import launch_check
+from search_spaces.work import MIXED
+from tuner.arguments import listed
 from tuner.deciding.decide import decide
 from tuner.deciding.whole_models import as_setting
-from tuner.launch_check import Expectation
+from tuner.holding import sole_use
 from tuner.patching import require_same_kernels
 from tuner.progress import Listener
 from tuner.results import find, stored_run
-from tuner.tuning import sole_use
+from tuner.verifier import QuantizedModel, Verifier
 
 DEFAULT_MODELS = ("Llama-3.2-1B", "Llama-3.1-8B", "Qwen3-30B-A3B")
-# Routes round differently, by up to 0.01 for each matmul, and a few layers add that up.
-LOGITS_TOLERANCE = 0.05
 MAX_SYNTHETIC_BYTES = 5 << 30
 # After a withdrawal the remaining rules are built and timed again, this often at most.
 _PASSES = 3
-_TIMEOUT_S = 120
-
-
-@dataclass(frozen=True)
-class _Subject:
-    """One model in one quant."""
-
-    model: Model
-    quant: str
-    types: tuple[str, ...]
-    dimensions: Dimensions | None
-
-    def cases(self, batches: Sequence[int]) -> list[Case]:
-        """Above 8 no gate reaches experts or routers."""
-        uses = (use for name in (*self.types, ROUTER_TYPE) for use in uses_of(self.model, name, batches))
-        return [use.case for use in uses if use.case.batch <= 8 or not use.case.experts]
 
 
 def verify(
     device: str | None = None,
     *,
-    source: Path | None = None,
-    models: Sequence[str] = (),
-    types: Sequence[str] = (),
+    source: str | Path | None = None,
+    models: str | Path | Sequence[str | Path] = (),
+    types: str | Sequence[str] = (),
     flash_attention: bool = True,
     fresh: bool = False,
     db: str | Path | None = None,
@@ -80,7 +45,7 @@ def verify(
     card = find_device(device)
     if card.api != "cuda":
         raise InputError(f"verify builds llama.cpp for CUDA, and {card.address} is not CUDA; pass --device cuda:N")
-    loaded = load_models(models or DEFAULT_MODELS)
+    loaded = load_models([str(each) for each in listed(models)] or DEFAULT_MODELS)
     with Store(db) as store:
         found = find(store, card.name, for_source=True)
         if found.table.kernels != cuda_job.KERNELS:
@@ -91,17 +56,17 @@ def verify(
         recording = store.recording(run)
         series = max((each.setup.series for each in recording.verifications), default=0) + fresh
         table = decide(replace(recording, verifications=())) if fresh else found.table
-        subjects = _subjects(table, tree, card, loaded, types)
+        chosen = _in_quants(table, tree, card, loaded, listed(types))
 
-        with sole_use(card.address):
+        with sole_use(card.address, listener.say) as lookout:
             for _ in range(_PASSES):
                 done = [each.setup for each in recording.verifications]
-                setups = [(each, _setup(each, table, series, flash_attention)) for each in subjects]
+                setups = [(each, _setup(each, table, series, flash_attention)) for each in chosen]
                 todo = [(each, setup) for each, setup in setups if setup not in done and setup.rules]
                 if not todo:
                     break
-                verifier = _Verifier(card, tree, recording, table, subjects, flash_attention, listener)
-                for model_run in verifier.run(todo):
+                verifier = Verifier(card, tree, recording, table, chosen, flash_attention, listener)
+                for model_run in verifier.run(todo, lookout):
                     store.add_verification(run, model_run)
                 recording = store.recording(run)
                 table = decide(recording)
@@ -109,168 +74,33 @@ def verify(
         return table
 
 
-def _subjects(table: Table, tree: Tree, card: Device, models: Sequence[Model], types: Sequence[str]) -> list[_Subject]:
+def _in_quants(
+    table: Table, tree: Tree, card: Device, models: Sequence[Model], types: Sequence[str]
+) -> list[QuantizedModel]:
     if not table.changed:
         raise InputError(f"no rule for {table.device} differs from shipped, so there is nothing to verify")
     supported = sites.supported_types(tree)
     changed = in_ggml_order(rule.type for rule in table.changed if rule.type in supported) or ["Q4_0"]
     limit = min(MAX_SYNTHETIC_BYTES, card.memory_bytes // 2)
-    subjects = []
+    chosen = []
     for model in models:
         if model.dimensions is None:
-            subjects.append(_Subject(model, MIXED, tuple(in_ggml_order(model.types.intersection(supported))), None))
+            chosen.append(QuantizedModel(model, MIXED, tuple(in_ggml_order(model.types.intersection(supported))), None))
             continue
         for name in choose_types(types, supported) if types else changed:
-            subjects.append(_Subject(model, name, (name,), synthetic.fitted(model.dimensions, name, limit)))
-    if not any(_setup(subject, table, 0, True).rules for subject in subjects):
+            chosen.append(QuantizedModel(model, name, (name,), synthetic.fitted(model.dimensions, name, limit)))
+    if not any(_setup(quantized, table, 0, True).rules for quantized in chosen):
         raise InputError(f"no changed rule reaches these models; give one with {' or '.join(changed)} matrices")
-    return subjects
+    return chosen
 
 
-def _setup(subject: _Subject, table: Table, series: int, flash_attention: bool) -> ModelSetup:
-    types = {case.type for case in subject.cases([1])}
+def _setup(quantized: QuantizedModel, table: Table, series: int, flash_attention: bool) -> ModelSetup:
+    types = {case.type for case in quantized.cases([1])}
     return ModelSetup(
         series=series,
-        model=subject.model.name,
-        quant=subject.quant,
-        layers=subject.dimensions.layers if subject.dimensions else None,
+        model=quantized.model.name,
+        quant=quantized.quant,
+        layers=quantized.dimensions.layers if quantized.dimensions else None,
         flash_attention=flash_attention,
         rules=tuple(as_setting(rule) for rule in table.changed if rule.type in types),
     )
-
-
-class _Verifier:
-    """The two builds for one state of the table."""
-
-    def __init__(
-        self,
-        card: Device,
-        tree: Tree,
-        recording: Recording,
-        table: Table,
-        subjects: Sequence[_Subject],
-        flash_attention: bool,
-        listener: Listener,
-    ) -> None:
-        self._card, self._tree, self._recording, self._table, self._listener = card, tree, recording, table, listener
-        self._types = in_ggml_order(name for subject in subjects for name in subject.types)
-        building = partial(listener.advance, "Building")
-        shipped = builds.shipped_build(tree, card.arch, self._types, flash_attention, building)
-        patched = builds.patched_build(tree, card.arch, shipped, patched_files(tree, [table]), building)
-        confirm_states(table, patched.manifest.gates)
-        self._cublas = Cublas.find()
-        environment = selecting(card) | {"LD_LIBRARY_PATH": self._cublas.library_path()}
-        self._programs = {
-            name: Programs(build.folder, environment, flash_attention)
-            for name, build in (("shipped", shipped), ("patched", patched))
-        }
-
-    def run(self, todo: Sequence[tuple[_Subject, ModelSetup]]) -> Iterator[ModelRun]:
-        every_batch = (*cuda_job.BATCHES, *cuda_job.FEW_BATCHES)
-        cases = {case for subject, _ in todo for case in subject.cases(every_batch)}
-        expected = self._confirm_launches(
-            cases | {case for name in self._types for case in cuda_job.ragged_cases(name)}
-        )
-        for index, (subject, setup) in enumerate(todo):
-            own = {case: expected[case] for case in subject.cases(every_batch)}
-            batches = sorted({*cuda_job.BATCHES, *(case.batch for case in own if own[case].gates)})
-            self._listener.say(f"Verifying {subject.model.name} {subject.quant}")
-            logits_error, experts = self._compare_logits(subject, batches)
-            tests: dict[Test, list[int]] = {"prompt": batches, "lm_head": batches, "generation": [1]}
-            records: dict[tuple[Test, int], list[dict[str, Any]]] = {}
-            with self._file(subject.model, subject.dimensions, subject.quant) as path:
-                for step, (test, turn) in enumerate((test, turn) for test in tests for turn in TURNS):
-                    for batch, record in zip(
-                        tests[test], self._programs[turn].bench(path, test, tests[test]), strict=True
-                    ):
-                        records.setdefault((test, batch), []).append(self._labelled(record, turn))
-                    self._listener.advance("Verifying", index + (step + 1) / (len(tests) * len(TURNS)), len(todo))
-            yield ModelRun(
-                setup=setup,
-                date=datetime.now(UTC).date().isoformat(),
-                cells=tuple(
-                    ModelCell(test=test, batch=batch, gates=_gates_at(own, test, batch), records=(a1, b1, b2, a2))
-                    for (test, batch), (a1, b1, b2, a2) in records.items()
-                ),
-                launches_confirmed=len(own),
-                logits_error=logits_error,
-                experts_reached=experts,
-            )
-
-    def _labelled(self, record: dict[str, Any], turn: str) -> dict[str, Any]:
-        """llama.cpp's comparison script tells builds apart by their commit alone."""
-        if "CUDA" not in record["backends"] or not record["gpu_info"]:
-            raise GatetuneError(f"llama-bench ran on the CPU, not on {self._card.name}; run `gatetune doctor`")
-        return record | {"build_commit": turn}
-
-    def _confirm_launches(self, cases: set[Case]) -> dict[Case, Expectation]:
-        ordered = sorted(cases, key=lambda case: (case.type, case))
-        setup = partial(
-            CudaSetup, device=self._card, space=self._recording.space, cases=tuple(ordered), weights_bytes=0
-        )
-        known = dict(self._recording.checks)
-        with ExitStack() as stack:
-            instrumented: list[Worker] = []
-
-            def check_of(case: Case, arm: Arm) -> Check:
-                """The tune's own check where it made one; else the instrumented build is asked now."""
-                if (case, arm) not in known:
-                    if not instrumented:
-                        crossed = cuda_job.has_all_variants(self._recording.space)
-                        building = partial(self._listener.advance, "Building")
-                        build = cuda_job.build_for(self._tree, self._card.arch, self._types, crossed, building)
-                        instrumented.append(stack.enter_context(Worker(setup(build=build.folder), _TIMEOUT_S)))
-                    known[case, arm] = instrumented[0].check(arm, case)
-                return known[case, arm]
-
-            expected = launch_check.expectations(self._table, self._recording.space, ordered, check_of)
-        checks = []
-        for programs in self._programs.values():
-            with Worker(setup(build=programs.folder, preload=self._cublas.libraries), _TIMEOUT_S) as bench:
-                checks.append({case: bench.check(SHIPPED, case) for case in ordered})
-        launch_check.confirm(expected, *checks)
-        return expected
-
-    def _compare_logits(self, subject: _Subject, batches: Sequence[int]) -> tuple[float, int]:
-        """On two layers of the model's shape; for a user's file, of the 8B shape in each of the file's types."""
-        shape = subject.dimensions or catalogue()["Llama-3.1-8B"]
-        small = replace(shape, layers=2, vocabulary=min(shape.vocabulary, 8192))
-        worst, experts = 0.0, 0
-        for name in subject.types:
-            with self._file(subject.model, small, name) as path:
-                (shipped, experts), (patched, _) = (each.logits(path, batches) for each in self._programs.values())
-            for batch in batches:
-                distances = np.linalg.norm(patched[batch] - shipped[batch], axis=1) / np.linalg.norm(
-                    shipped[batch], axis=1
-                )
-                # Rounding can tip a router to another expert, which changes that one token entirely.
-                error = float(np.median(distances) if small.experts else distances.max())
-                if not (np.isfinite(distances).all() and error <= LOGITS_TOLERANCE):
-                    raise GatetuneError(
-                        f"the builds' logits differ by {error:.2g} for {name} at batch {batch}, over "
-                        f"{LOGITS_TOLERANCE}, or are not finite; do not use this patch"
-                    )
-                worst = max(worst, error)
-        return float(f"{worst:.2g}"), experts
-
-    @contextmanager
-    def _file(self, model: Model, dimensions: Dimensions | None, weight_type: str) -> Iterator[Path]:
-        if dimensions is None and model.path:
-            yield model.path
-            return
-        assert dimensions is not None
-        # One folder for each device, which only its lock's holder uses, so that what a killed run left is cleared.
-        folder = cache_folder("models", f"cuda-{self._card.index}")
-        try:
-            path = folder / f"{model.name if model.dimensions else 'synthetic'}-{weight_type}.gguf"
-            dequantize = dequantizer(weight_type, self._programs["shipped"].folder / BASE)
-            synthetic.write_model(path, dimensions, weight_type, dequantize)
-            yield path
-        finally:
-            shutil.rmtree(folder)
-
-
-def _gates_at(expected: dict[Case, Expectation], test: Test, batch: int) -> tuple[tuple[str, str], ...]:
-    """A prompt runs lm_head only once, at its end."""
-    cases = [case for case in expected if case.batch == batch and (test != "prompt" or case.op != "lm_head")]
-    return tuple(sorted({(case.type, gate) for case in cases for gate in expected[case].gates}))

@@ -1,6 +1,5 @@
 """Compile a search space's programs ahead of the bench, in parallel, and hold its launches to their kernels."""
 
-import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,9 @@ from queue import LifoQueue
 
 import numpy as np
 
-from kernels.child import Child, KernelError
+from kernels.child import CORES, Child, KernelError
 from kernels.devices import Device
+from kernels.memory import DeviceMemoryError, is_out_of_memory
 from search_spaces.space_file import Launch, Program, SpaceFile
 from search_spaces.work import Arm, Case
 
@@ -30,8 +30,7 @@ class Compilers:
     def __init__(self, file: SpaceFile, device: Device) -> None:
         self._file = file
         self._outcomes: dict[Program, Signatures | str] = {}
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._count = min(cores, _MOST_GPU_CONTEXTS if device.api == "opencl" and device.is_gpu else _MOST_PROCESSES)
+        self._count = min(CORES, _MOST_GPU_CONTEXTS if device.api == "opencl" and device.is_gpu else _MOST_PROCESSES)
         children = ExitStack()
         self.close = weakref.finalize(self, children.close)
         self._idle: LifoQueue[Child] = LifoQueue()
@@ -67,6 +66,8 @@ class Compilers:
         try:
             outcome: Signatures | str = child.call("compile", self._file.text_of(program))
         except KernelError as error:
+            if is_out_of_memory(error.detail):
+                raise DeviceMemoryError(error.detail) from None
             return f"the compiler {error.status}: {error.detail}"
         finally:
             self._idle.put(child)

@@ -16,8 +16,8 @@ from kernels.declared.bench import DeclaredBench, Launches, Loaded
 from kernels.declared.nvrtc import CudaCompiler
 from kernels.devices import Device
 from kernels.kept import Kept
+from kernels.memory import DeviceMemoryError
 from kernels.reference import COLD_FACTOR, POISON, BuildError, Bytes
-from search_spaces.errors import GatetuneError
 from search_spaces.results import Check, Conditions, Timing
 from search_spaces.space_file import Launch, Program, SpaceFile
 
@@ -84,7 +84,7 @@ class CudaBench(DeclaredBench):
         except cupy.cuda.runtime.CUDARuntimeError as error:
             if error.status != _OUT_OF_MEMORY:
                 raise
-        raise GatetuneError(f"the card has no room for {size >> 20} MiB more; free its memory, or use smaller cases")
+        raise DeviceMemoryError(f"no room for {size >> 20} MiB more")
 
     def _write(self, buffer: Any, data: NDArray[Any]) -> None:
         cupy.cuda.runtime.memcpy(buffer.ptr, data.ctypes.data, data.nbytes, cupy.cuda.runtime.memcpyHostToDevice)

@@ -3,13 +3,16 @@
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kernels import cache
 from kernels.declared.compiling import Signatures
 from kernels.devices import INSTALL_CUDA
-from kernels.folders import cache_folder, write_whole
+from kernels.folders import write_whole
 from kernels.reference import BuildError
 from search_spaces.errors import GatetuneError
 
@@ -30,28 +33,34 @@ class CudaCompiler:
         self._identity = [version, arch, list(options)]
         folders = filter(None, map(find_nvidia_header_directory, ("cudart", "cccl", "nvcc")))
         self._options = [f"--gpu-architecture={arch}", *options, *(f"-I{each}" for each in dict.fromkeys(folders))]
-        self._folder = cache_folder("cubins")
+        self._folder = cache.group_folder("cubins")
 
     def compile(self, text: str) -> Signatures | str:
         try:
-            return {name: tuple(sizes) for name, sizes in json.loads(self._entry(text, ".json").read_bytes()).items()}
+            return self._entry(text)[1]
         except BuildError as error:
             return str(error)
 
     def cubin(self, text: str) -> Path:
-        return self._entry(text, ".cubin")
+        return self._entry(text)[0]
 
-    def _entry(self, text: str, suffix: str) -> Path:
-        stem = self._folder / hashlib.sha256(json.dumps([self._identity, text]).encode()).hexdigest()[:32]
-        if not stem.with_suffix(suffix).exists():
-            cubin, ptx = self._compiled(text)
-            signatures = {
-                name: [int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(parameters)]
-                for name, parameters in _ENTRY.findall(ptx)
-            }
-            write_whole(stem.with_suffix(".cubin"), cubin)
-            write_whole(stem.with_suffix(".json"), json.dumps(signatures).encode())
-        return stem.with_suffix(suffix)
+    def _entry(self, text: str) -> tuple[Path, Signatures]:
+        """A cubin is compiled again unless the note beside it vouches for it."""
+        path = self._folder / f"{hashlib.sha256(json.dumps([self._identity, text]).encode()).hexdigest()[:32]}.cubin"
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            note = json.loads(path.with_suffix(".json").read_bytes())
+            if note["crc32"] == zlib.crc32(path.read_bytes()):
+                return path, {name: tuple(sizes) for name, sizes in note["signatures"].items()}
+        cubin, ptx = self._compiled(text)
+        signatures = {
+            name: tuple(int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(parameters))
+            for name, parameters in _ENTRY.findall(ptx)
+        }
+        with cache.writing():
+            write_whole(path, cubin)
+            note = {"crc32": zlib.crc32(cubin), "signatures": signatures}
+            write_whole(path.with_suffix(".json"), json.dumps(note).encode())
+        return path, signatures
 
     def _compiled(self, text: str) -> tuple[bytes, str]:
         nvrtc = self._nvrtc

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from kernels.bench import Job
+from kernels.cache import Say, silent
 from kernels.devices import Device
 from kernels.llama import sites
 from kernels.llama.builds import Advance, Build, bench_build, kernel_digest
@@ -38,11 +39,13 @@ def chosen_types(tree: Tree, asked: Sequence[str], models: Sequence[Model]) -> l
     return types
 
 
-def build_for(tree: Tree, arch: str, types: Sequence[str], all_variants: bool, advance: Advance) -> Build:
+def build_for(
+    tree: Tree, arch: str, types: Sequence[str], all_variants: bool, advance: Advance, say: Say = silent
+) -> Build:
     space = space_for(tree, (), all_variants)
     flips = (False, True) if all_variants and "mmvq_prefetch" in space.by_name else (False,)
     variants = [Variant(int(warps), int(rows), flip) for warps, rows in space.options["geometry"] for flip in flips]
-    return bench_build(tree, arch, types, variants, advance)
+    return bench_build(tree, arch, types, variants, advance, say)
 
 
 def cuda_job(

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from kernels.memory import DeviceMemoryError
 from kernels.reference import Bytes, Dequantize, gguf_dequantizer
 from search_spaces.errors import GatetuneError
 from search_spaces.weight_types import WEIGHT_TYPES
@@ -119,7 +120,7 @@ class Buffer:
         self.size = size
         self._handle = ggml.backend_alloc_buffer(ggml.backend, size)
         if not self._handle:
-            raise GatetuneError(f"the device has no {size >> 20} MiB free; close other programs or pick smaller models")
+            raise DeviceMemoryError(f"no room for {size >> 20} MiB more")
         self.base: int = ggml.backend_buffer_get_base(self._handle)
         self._whole = self.place(ggml.new_tensor_3d(ggml.context(1), I8, size, 1, 1), 0)
 

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kernels.memory import is_out_of_memory
+from kernels.processes import finished
 from search_spaces.errors import GatetuneError
 from search_spaces.verification import Test
 
@@ -32,6 +34,13 @@ def flags_for(test: Test, batches: Sequence[int]) -> list[str]:
     # A prompt runs lm_head for its last token alone, unless embeddings are asked for. Each repetition is then one
     # decode, and the first few are slow while ggml captures its CUDA graph.
     return ["-p", sizes, "-n", "0", "-ub", "32", "-embd", "1", "-r", "15"]
+
+
+def cause_in(log: str) -> str:
+    """The line of a llama.cpp program's log that best says why it failed."""
+    lines = log.strip().splitlines()
+    telling = [line for line in lines if re.search("error|failed|assert|gatetune built", line, re.IGNORECASE)]
+    return "".join([*filter(is_out_of_memory, telling), *telling, *lines[-1:]][:1]).strip()[-200:]
 
 
 @dataclass(frozen=True)
@@ -73,16 +82,13 @@ class Programs:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("GGML_", "LLAMA_ARG_"))}
         environment = {**inherited, "GGML_NO_BACKTRACE": "1", **self.environment}
         try:
-            done = subprocess.run(
-                [self.folder / program, *arguments],
-                cwd=folder, env=environment, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S,
-            )  # fmt: skip
+            done = finished([self.folder / program, *arguments], _TIMEOUT_S, cwd=folder, env=environment)
         except subprocess.TimeoutExpired:
             raise GatetuneError(f"{program} gave no result in {_TIMEOUT_S} s; try a smaller model") from None
         if done.returncode:
-            lines = done.stderr.splitlines()
-            cause = next((line for line in lines if re.search("error|failed|gatetune ", line)), "".join(lines[-1:]))
+            cause = cause_in(done.stderr) or f"exit status {done.returncode}"
             raise GatetuneError(
-                f"{program} failed ({cause.strip()[-200:]}); check the model and the card's free memory"
+                f"{program} failed ({cause}); check the model, and the card with `gatetune doctor`, "
+                "and run the same command again"
             )
         return done.stdout

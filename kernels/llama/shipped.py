@@ -1,7 +1,6 @@
 """Read a tree's gate values for an architecture by compiling its gate functions for the host and running them."""
 
 import re
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from itertools import groupby
@@ -10,7 +9,9 @@ from pathlib import Path
 from kernels.llama import cpp, sites
 from kernels.llama.cpp import SiteError
 from kernels.llama.source import CUDA, Tree
-from kernels.llama.toolkit import NATIVE, compute_capability, need_program
+from kernels.llama.toolkit import NATIVE, REMEDIES, compute_capability, need_program
+from kernels.processes import finished
+from search_spaces.errors import GatetuneError
 from search_spaces.formats import packaged
 from search_spaces.space import Axis, Setting, Space, When
 
@@ -115,8 +116,14 @@ def _run_reader(tree: Tree, arch: str, gate_functions: str) -> str:
         reader = Path(folder) / "reader"
         flags = ["-std=c++17", "-O1", "-w", f"-D__CUDA_ARCH__={compute_capability(arch)}"]
         paths = [f"-I{folder}", f"-I{tree.root / 'ggml/include'}", str(NATIVE / "gate-reader.cpp"), "-o", str(reader)]
-        compiled = subprocess.run([compiler, *flags, *paths], capture_output=True, text=True, errors="replace")
+        compiled = finished([compiler, *flags, *paths])
         if compiled.returncode:
             error = re.search(r"error: (.*)", compiled.stderr)
-            raise SiteError("of the gate tables", f"functions that compile alone, got: {error[1] if error else '?'}")
-        return subprocess.run([reader], capture_output=True, text=True, check=True).stdout
+            cause = error[1] if error else "".join(compiled.stderr.strip().splitlines()[-1:])
+            if not re.search(r"(gates\.inc|gate-reader\.cpp|ggml\.h):[\d:]+ error", compiled.stderr):
+                raise GatetuneError(f"{compiler} does not work ({cause}); {REMEDIES['c++']}")
+            raise SiteError("of the gate tables", f"functions that compile alone, got: {cause}")
+        read = finished([reader])
+        if read.returncode:
+            raise SiteError("of the gate tables", f"functions that run alone, got: exit status {read.returncode}")
+        return read.stdout

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from search_spaces.errors import GatetuneError, InputError
 
 NATIVE = Path(__file__).parent / "native"
+USUAL_CUDA_HOME = Path("/usr/local/cuda")
 INSTALL_BUILD_EXTRA = 'run `pip install ".[build]"` in the gatetune checkout'
 REMEDIES = {
     "nvcc": "install NVIDIA's CUDA toolkit (12.4 or later) and put its bin folder on PATH",
@@ -22,7 +24,7 @@ REMEDIES = {
 
 def find_program(name: str) -> str | None:
     """Look beside this Python first, where pip puts CMake and Ninja, and in CUDA's usual places last."""
-    cuda = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    cuda = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), USUAL_CUDA_HOME]
     folders = [str(Path(sys.executable).parent), os.environ.get("PATH", ""), *(f"{home}/bin" for home in cuda if home)]
     return shutil.which(name, path=os.pathsep.join(folders))
 
@@ -32,6 +34,29 @@ def need_program(name: str) -> str:
     if path is None:
         raise GatetuneError(f"{name} was not found; {REMEDIES[name]}")
     return path
+
+
+def nvcc_version(arch: str | None = None) -> str:
+    """Of an nvcc that runs, and that can build for the architecture."""
+    nvcc = need_program("nvcc")
+    version = re.search(r"\bV(\d[\d.]+)", _answer(nvcc, "--version"))
+    if not version:
+        raise GatetuneError(f"{nvcc} does not run; {REMEDIES['nvcc']}")
+    known = [10 * int(number) for number in re.findall(r"^compute_(\d+)$", _answer(nvcc, "--list-gpu-arch"), re.M)]
+    if arch and (wanted := compute_capability(arch)) not in known:
+        age = "an older" if known and wanted < min(known) else "a newer"
+        span = f", only for sm_{min(known) // 10} to sm_{max(known) // 10}" if known else ""
+        raise GatetuneError(
+            f"{nvcc} ({version[1]}) cannot build for {arch}{span}; put {age} CUDA toolkit's bin folder first on PATH"
+        )
+    return version[1]
+
+
+def _answer(program: str, question: str) -> str:
+    try:
+        return subprocess.run([program, question], capture_output=True, text=True, errors="replace").stdout
+    except OSError:
+        return ""
 
 
 def compute_capability(arch: str) -> int:
@@ -46,7 +71,7 @@ def find_cuda_file(pattern: str) -> Path | None:
     """A header or library, by a pattern such as `include/nvml.h`, in nvcc's toolkit or in NVIDIA's pip packages."""
     nvcc = find_program("nvcc")
     roots = [Path(nvcc).resolve().parents[1]] if nvcc else []
-    roots += [Path("/usr/local/cuda"), *(root for entry in sys.path for root in sorted(Path(entry).glob("nvidia/*")))]
+    roots += [USUAL_CUDA_HOME, *(root for entry in sys.path for root in sorted(Path(entry).glob("nvidia/*")))]
     patterns = [pattern, pattern.replace("lib/", "lib64/"), pattern.replace("lib/", "lib/*-linux-gnu/")]
     found = (path for root in [*roots, Path("/usr")] for each in patterns for path in sorted(root.glob(each)))
     return next(found, None)

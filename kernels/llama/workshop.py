@@ -1,5 +1,6 @@
 """A copy of llama.cpp's source with its CMake build folder. An interrupted build goes on where it stopped."""
 
+import json
 import os
 import re
 import shutil
@@ -8,9 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernels.child import CORES
 from kernels.llama.source import CUDA, Tree
 from kernels.llama.toolkit import NATIVE, compute_capability, need_cuda_file, need_program
-from search_spaces.errors import GatetuneError
+from kernels.processes import ProgramError, started
 
 BACKEND = "libggml-cuda.so"
 BASE = "libggml-base.so"
@@ -27,6 +29,11 @@ PROGRAM_PARTS = (
 )
 # nvcc peaks near this on ggml's largest files.
 _BYTES_PER_JOB = 1536 << 20
+# CMake gives an error's text on the indented lines that follow it.
+_ERROR = re.compile(
+    r"^CMake Error.*(?:\n+ +\S.*){0,4}|^.*(?:\berror\b ?[:#]|\bfatal +:|No space left|\bKilled\b|\bld: ).*",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -57,9 +64,6 @@ class Workshop:
                 path.write_bytes(content)
 
     def configure(self, options: Mapping[str, str]) -> None:
-        cache = self.folder / "build/CMakeCache.txt"
-        if cache.exists() and f"CMAKE_HOME_DIRECTORY:INTERNAL={self.folder}\n" not in cache.read_text():
-            shutil.rmtree(self.folder / "build")  # The cache was moved, and CMake's folders cannot be.
         defaults = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_MAKE_PROGRAM": need_program("ninja"),
@@ -70,11 +74,18 @@ class Workshop:
             "GGML_OPENMP": "OFF",
         }
         flags = [f"-D{name}={value}" for name, value in {**defaults, **options}.items()]
-        self._run([need_program("cmake"), "-G", "Ninja", "-S", ".", "-B", "build", *flags])
+        command = [need_program("cmake"), "-G", "Ninja", "-S", ".", "-B", "build", *flags]
+        # What CMake has found out holds only if it ran to its end, in this place and with these programs.
+        note, wanted = self.folder / "configured.json", json.dumps([str(self.folder), command]).encode()
+        if not note.exists() or note.read_bytes() != wanted:
+            (self.folder / "build/CMakeCache.txt").unlink(missing_ok=True)
+            shutil.rmtree(self.folder / "build/CMakeFiles", ignore_errors=True)
+        note.unlink(missing_ok=True)
+        self._run(command)
+        note.write_bytes(wanted)
 
     def make(self, *targets: str) -> None:
-        cores = len(os.sched_getaffinity(0))
-        jobs = max(1, min(cores, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _BYTES_PER_JOB))
+        jobs = max(1, min(CORES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _BYTES_PER_JOB))
         self._run([need_program("ninja"), "-C", "build", f"-j{jobs}", *targets])
 
     def close_backend(self) -> None:
@@ -90,29 +101,35 @@ class Workshop:
         self.make("ggml-cuda")
 
     def _symbols(self, library: str, which: str) -> set[str]:
-        listing = subprocess.check_output([need_program("nm"), "-D", which, self.output / library], text=True)
-        return {line.split()[-1] for line in listing.splitlines() if line.split()[-2] != "w"}
+        listing = self._run([need_program("nm"), "-D", which, str(self.output / library)])
+        return set(re.findall(r"^[\da-f ]+ [^w\s] (\S+)$", listing, re.MULTILINE))
 
-    def _run(self, command: Sequence[str]) -> None:
-        log = self.folder / "build.log"
-        first_error = None
+    def _run(self, command: Sequence[str]) -> str:
+        log, lines = self.folder / "build.log", []
         # The copy must not take its revision from a repository that happens to hold the cache.
         environment = os.environ | {"NINJA_STATUS": "[%f/%t] ", "GIT_CEILING_DIRECTORIES": str(self.folder)}
+        outputs = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with (
-            log.open("a") as record,
-            subprocess.Popen(
-                command, cwd=self.folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-                text=True, errors="replace",
-            ) as process,
-        ):  # fmt: skip
+            log.open("a", buffering=1, encoding="utf-8") as record,
+            started(command, alone_in=self.folder, cwd=self.folder, env=environment, **outputs) as process,
+        ):
             for line in process.stdout or ():
                 record.write(line)
+                lines.append(line)
                 if step := re.match(r"\[(\d+)/(\d+)\]", line):
                     self.advance(int(step[1]), int(step[2]))
-                elif first_error is None and re.search(r"\berror\b ?[:#]|CMake Error|nvcc fatal", line):
-                    first_error = line.strip()[-300:]
         if process.returncode:
-            raise GatetuneError(f"building llama.cpp failed: {first_error or 'no error was printed'}; see {log}")
+            found = _ERROR.search("".join(lines))
+            cause = found[0] if found else "".join(lines[-1:]) + f" (exit status {process.returncode})"
+            raise ProgramError(
+                f"building llama.cpp failed: {_shortened(cause)}; see {log}, and delete its folder to start afresh"
+            )
+        return "".join(lines)
+
+
+def _shortened(error: str) -> str:
+    """One line, with the names of files but not their folders."""
+    return " ".join(re.sub(r"(?<!\S)/[^:()\n]*/tree/", "", error).split())[:400]
 
 
 def cuda_options(tree: Tree, arch: str, sources: str) -> dict[str, str]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, ClassVar, NamedTuple, Protocol
 
+from kernels.processes import ProgramError, finished
 from search_spaces.errors import GatetuneError, InputError
 
 _SHORT_S = 60
@@ -42,13 +43,10 @@ class Host(Protocol):
         """The output of a fixed shell script, or nothing if there is no shell."""
 
 
-def _finish(
-    command: Sequence[str], timeout_s: float, env: Mapping[str, str] | None = None, stdin: IO[bytes] | None = None
-) -> Outcome:
+def _finish(command: Sequence[str], timeout_s: float, stdin: IO[bytes] | None = None) -> Outcome:
+    """These stay in our process group: adb leaves a server running, and ssh's helpers may need the terminal."""
     try:
-        done = subprocess.run(
-            command, env=env, stdin=stdin or subprocess.DEVNULL, capture_output=True, timeout=timeout_s
-        )
+        done = subprocess.run(command, stdin=stdin or subprocess.DEVNULL, capture_output=True, timeout=timeout_s)
     except subprocess.TimeoutExpired:
         return Outcome(None, "", f"no answer in {timeout_s:g} s")
     return Outcome(
@@ -66,11 +64,12 @@ class Local:
     def run(self, command: Sequence[str], env: Mapping[str, str], unset: Collection[str], timeout_s: float) -> Outcome:
         inherited = {name: value for name, value in os.environ.items() if name not in unset}
         try:
-            return _finish(command, timeout_s, {**inherited, **env})
-        except OSError as error:
-            raise InputError(
-                f"cannot run {command[0]} here: {error.strerror}; give a llama-bench for this machine"
-            ) from None
+            done = finished(command, timeout_s, env={**inherited, **env})
+        except ProgramError as error:
+            raise InputError(str(error)) from None
+        except subprocess.TimeoutExpired:
+            return Outcome(None, "", f"no answer in {timeout_s:g} s")
+        return Outcome(done.returncode, done.stdout, done.stderr)
 
     def script(self, text: str) -> str:
         return _finish(["sh", "-c", text], _SHORT_S).stdout if shutil.which("sh") else ""

@@ -68,7 +68,7 @@ def whole_model_job(request: Request, say: Callable[[str], None]) -> Job:
             f"there is no switch {gate!r}; choose from {', '.join(dict.fromkeys(s.gate for s in everything))}"
         )
     binary, host = Binary(request.binary), request.target.host
-    models = model_files(request.models, request.types)
+    models = model_files(request.models, request.types, say)
     variables = {
         name for switch in everything for arm in switch.arms for name in (*arm.env, *switch.older_names.values())
     }

@@ -1,8 +1,10 @@
 """The files that llama-bench is given: the user's own, or synthetic ones that are written once."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from kernels.folders import cache_folder, cache_lock
+from kernels import cache
+from kernels.cache import Say
 from kernels.llama import synthetic
 from kernels.reference import gguf_dequantizer
 from search_spaces.errors import InputError
@@ -16,16 +18,18 @@ SMALL_MIX = {"output": "Q6_K", "attn_v": "Q8_0", "attn_k": "F16"}
 MAX_BYTES = 2 << 30
 
 
-def model_files(names: Sequence[str], types: Sequence[str]) -> list[Model]:
+def model_files(names: Sequence[str], types: Sequence[str], say: Say) -> list[Model]:
     """Each model with a path. A catalogue model is written in each of the types, by default Q4_K."""
     writable = [name for name, block in WEIGHT_TYPES.items() if block.block_values > 1 and gguf_dequantizer(name)]
     chosen = choose_types(types or ["Q4_K"], writable)
     if not names:
-        return [_written("small", SMALL, name, {} if types else SMALL_MIX) for name in chosen]
+        return [_written("small", SMALL, name, {} if types else SMALL_MIX, say) for name in chosen]
     models = []
     for model in load_models(names):
         if model.dimensions:
-            models += [_written(model.name, synthetic.fitted(model.dimensions, n, MAX_BYTES), n, {}) for n in chosen]
+            models += [
+                _written(model.name, synthetic.fitted(model.dimensions, n, MAX_BYTES), n, {}, say) for n in chosen
+            ]
         elif "," in str(model.path):
             raise InputError(f"llama-bench splits paths at commas; rename {model.path}")
         else:
@@ -33,11 +37,10 @@ def model_files(names: Sequence[str], types: Sequence[str]) -> list[Model]:
     return models
 
 
-def _written(name: str, dimensions: Dimensions, weight_type: str, mix: Mapping[str, str]) -> Model:
-    path = cache_folder("models") / f"synthetic-{name}-{dimensions.layers}L-{weight_type}{'-mix' * bool(mix)}.gguf"
-    with cache_lock(path.name):
-        if not path.exists():
-            partial = path.with_suffix(".partial")
-            synthetic.write_model(partial, dimensions, weight_type, mix=mix)
-            partial.rename(path)
-    return load_model(str(path))
+def _written(name: str, dimensions: Dimensions, weight_type: str, mix: Mapping[str, str], say: Say) -> Model:
+    stem = f"synthetic-{name}-{dimensions.layers}L-{weight_type}{'-mix' * bool(mix)}"
+
+    def make(folder: Path) -> None:
+        synthetic.write_model(folder / f"{stem}.gguf", dimensions, weight_type, mix=mix)
+
+    return load_model(str(cache.entry("models", stem, make, say) / f"{stem}.gguf"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple
 
+from kernels.llama.programs import cause_in
 from kernels.whole_model.hosts import Host
 from search_spaces.errors import GatetuneError
 
@@ -74,10 +75,7 @@ class Runner:
             records = _records(outcome.stdout) if outcome.status == 0 else []
             if len(records) == 1:
                 return self._on_the_gpu(Run(records[0], outcome.stderr))
-        lines = outcome.stderr.strip().splitlines()
-        cause = next(
-            (line for line in lines if re.search("error|failed|assert", line, re.IGNORECASE)), "".join(lines[-1:])
-        )
+        cause = cause_in(outcome.stderr)
         ending = (
             "lost its connection"
             if outcome.status is None
@@ -85,7 +83,7 @@ class Runner:
         )
         # This may be stored and shared, so it names no host. ssh's own complaints do.
         cause = "" if outcome.status is None else cause
-        raise RunError(f"llama-bench {ending}{cause and ': '}{cause.strip()[-200:]}")
+        raise RunError(f"llama-bench {ending}{cause and ': '}{cause}")
 
     def _on_the_gpu(self, run: Run) -> Run:
         if self.expects_gpu and not run.gpus:

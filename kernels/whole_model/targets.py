@@ -4,7 +4,8 @@ import os
 import re
 from typing import NamedTuple
 
-from kernels.devices import Device, find_device, survey
+from kernels import nvml
+from kernels.devices import CPU, Device, find_device, survey
 from kernels.whole_model.hosts import Adb, Host, Local, Ssh, phones
 from search_spaces.errors import InputError
 from search_spaces.profiles import Profile, adreno_generation, profiles
@@ -12,7 +13,6 @@ from search_spaces.profiles import Profile, adreno_generation, profiles
 
 class Target(NamedTuple):
     host: Host
-    # Names what is timed, for the lock that keeps two tunes apart.
     address: str
     expects_gpu: bool
     # The variables that make llama-bench use the device that was asked for.
@@ -59,6 +59,19 @@ def find_target(asked: str | None, has_binary: bool) -> Target:
         f"{asked} was not found: this machine has {', '.join(present) or 'no device'}; "
         "attach the phone with USB debugging on, and pass --llama-bench PATH"
     )
+
+
+def identities_at(address: str) -> list[str]:
+    """The hardware that an address may use, named alike however it is reached."""
+    kind, _, name = address.partition(":")
+    if kind in ("adb", "ssh"):
+        return [f"{kind}:{name.rpartition('@')[2]}"]
+    if kind != "local":
+        return [find_device(address).identity]
+    # llama-bench takes every GPU that it sees. Without CuPy, only the driver can name NVIDIA's.
+    devices = survey().devices
+    cards = [] if any(device.api == "cuda" for device in devices) else nvml.cards()
+    return [*(device.identity for device in devices if device.is_gpu), *(card.pci for card in cards)] or [CPU]
 
 
 def selecting(device: Device) -> dict[str, str]:
