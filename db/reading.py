@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from db.schema import ArmRow, CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow, VerificationRow
 from search_spaces.formats import from_data
-from search_spaces.results import SAMPLE_COLUMNS, Check, Recording, Round, Stage, Status, Subject
+from search_spaces.results import SAMPLE_COLUMNS, Check, Conditions, Recording, Round, Stage, Status, Subject
 from search_spaces.space import Space
 from search_spaces.verification import ModelRun
 from search_spaces.work import SHIPPED, Arm, Case, Use
@@ -24,7 +24,8 @@ def read_recording(engine: sa.Engine, run: int, weight_type: str | None) -> Reco
             connection.execution_options(isolation_level="REPEATABLE READ")
         else:
             connection.exec_driver_sql("BEGIN")
-        row = connection.execute(sa.select(RunRow).where(RunRow.id == run)).one()
+        heading = sa.select(RunRow.subject, RunRow.space, RunRow.date, RunRow.origin, RunRow.conditions)
+        row = connection.execute(heading.where(RunRow.id == run)).one()
         cases, arms = read_cases(connection, run), read_arms(connection, run)
         in_run = (CaseRow.run_id == run) & (sa.true() if weight_type is None else CaseRow.type == weight_type)
         uses = connection.execute(sa.select(UseRow).join(CaseRow).where(in_run)).all()
@@ -47,7 +48,7 @@ def read_recording(engine: sa.Engine, run: int, weight_type: str | None) -> Reco
         workload=tuple(sorted(Use(use.model, use.quant, cases[use.case_id], use.per_step) for use in uses)),
         date=row.date,
         origin=row.origin,
-        conditions=row.conditions,
+        conditions=from_data(Conditions, row.conditions, "conditions"),
         cases=tuple(cases.values()),
         arms=tuple(arms.values()),
         checks={(cases[case], arms[arm]): Check(*fields) for case, arm, *fields in checks},

@@ -1,6 +1,6 @@
 """The commands. Each parses, calls one function and prints; its imports wait until it runs."""
 
-import sys
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -240,7 +240,7 @@ def export(
     from tuner import exporting
     from tuner.console import ConsoleListener
 
-    if format == "bundle" and output is None and sys.stdout.isatty():
+    if format == "bundle" and output is None and os.isatty(1):
         raise InputError("a bundle is binary; name a file with -o")
     with ConsoleListener() as listener:
         content = exporting.export(devices or (), format=format, source=source, force=force, db=db, listener=listener)

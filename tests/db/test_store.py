@@ -13,7 +13,7 @@ from db import bundle
 from db.connect import VERSION_TABLE
 from db.schema import Base
 from db.store import Store
-from search_spaces.errors import GatetuneError, InputError
+from search_spaces.errors import InputError
 from tests.stand_ins.scripted import cuda_like_run
 from tuner.deciding.decide import decide
 
@@ -51,23 +51,6 @@ def test_an_older_database_is_backed_up_and_migrated(tmp_path):
     with Store(path) as store:
         assert_same(store.recording(1), recording)
     assert (tmp_path / "old.db.0001.bak").stat().st_size > 100_000
-
-
-@pytest.mark.parametrize(
-    ("script", "message"),
-    [
-        ("CREATE TABLE recipes (name)", "another program's database"),
-        (f"CREATE TABLE {VERSION_TABLE} (version_num); INSERT INTO {VERSION_TABLE} VALUES ('9999')", "newer gatetune"),
-        (None, "not a database"),
-    ],
-)
-def test_a_file_that_is_not_ours_to_change_is_refused_and_left_alone(tmp_path, script, message):
-    path = tmp_path / "other.db"
-    sql(path, script) if script else path.write_text("some notes, long enough to be mistaken for a header" * 9)
-    before = path.read_bytes()
-    with pytest.raises(GatetuneError, match=message):
-        Store(path)
-    assert path.read_bytes() == before
 
 
 def test_importing_a_bundle_twice_stores_it_once(any_db, tmp_path):

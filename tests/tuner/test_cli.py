@@ -1,24 +1,23 @@
 import json
-import os
 import signal
-import sqlite3
 import subprocess
 import sys
-import time
-from contextlib import closing, suppress
 from dataclasses import replace
 
 import pytest
 
 import tuner
+from db.connect import as_typed
 from db.store import Store
 from tests.stand_ins.own_space import write_space
 from tests.stand_ins.scripted import cuda_like_run
+from tests.stand_ins.victims import Machine, query
 from tuner.tuning import sole_use
 
 
 def test_with_no_gpu_a_tune_gives_each_gate_a_verdict_from_real_timings(gatetune, tmp_path):
-    assert "builtin kernels" in gatetune("tune", "--quick", "--device", "opencl:0").err
+    tuned = gatetune("tune", "--quick", "--device", "opencl:0", "--db", tmp_path / "default.db")
+    assert ("builtin kernels" in tuned.err, f"--db {tmp_path / 'default.db'}" in tuned.out) == (True, True)
     (table,) = json.loads(gatetune("export", "--format", "json").out)["tables"]
     assert (table["kernels"], table["origin"], table["failures"]) == ("builtin", "measured", [])
     timed = {rule["gate"] for rule in table["rules"] if rule["gain"]}
@@ -112,31 +111,27 @@ def test_a_script_with_no_main_guard_can_tune(tmp_path):
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True) == "own\n"
 
 
-def test_ctrl_c_exits_with_130_and_keeps_what_was_measured(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "tuner",
-        "tune",
-        "--device",
-        "opencl:0",
-        "--kernels",
-        write_space(tmp_path, (0, 5)),
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        deadline = time.monotonic() + 60
-        while time.monotonic() < deadline and not rounds_stored(tmp_path / "default.db"):
-            time.sleep(0.2)
-        time.sleep(1)  # By now the next trial's kernel hangs.
-        os.killpg(process.pid, signal.SIGINT)
-        errors = process.communicate(timeout=30)[1]
-    assert (process.returncode, "Traceback" in errors) == (130, False)
-    assert len(tuner.samples()) == 2
+def test_ctrl_c_ends_a_hanging_kernel_and_keeps_what_was_measured(tmp_path):
+    machine = Machine(tmp_path)
+    command = ("tune", "--device", "opencl:0", "--kernels", write_space(tmp_path, (0, 5)))
+    # A second after the first round, the next trial's kernel hangs.
+    assert machine.interrupt(command, lambda: query(machine.db, "SELECT 1 FROM gatetune_rounds"), 1, signal.SIGINT)
+    assert len(tuner.samples(db=machine.db)) == 2
 
 
-def rounds_stored(path):
-    with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as connection:
-        return connection.execute("SELECT count(*) FROM gatetune_rounds").fetchone()[0]
+def test_the_api_takes_one_name_for_a_list_and_a_string_for_a_path(tmp_path):
+    assert tuner.export("h100") == tuner.export(["h100"])
+    with pytest.raises(tuner.InputError, match="only one table"):
+        tuner.compare("h100")
+    with pytest.raises(tuner.InputError, match=r"not a llama\.cpp checkout"):
+        tuner.export(format="tuning-patch", source=str(tmp_path))
+
+
+def test_a_suggested_command_names_the_database_but_no_password():
+    assert (
+        as_typed("postgresql://me:secret@db.example.org/gates?password=secret")
+        == "postgresql://me@db.example.org/gates"
+    )
 
 
 def test_imported_output_with_no_rules_is_reported_but_never_exported_in_place_of_a_table(gatetune, tmp_path):

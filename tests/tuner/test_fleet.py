@@ -21,6 +21,7 @@ from db.store import Store
 from search_spaces.results import Check, Timing
 from tests.stand_ins.postgres import PASSWORD
 from tests.stand_ins.scripted import SUBJECT, ScriptedBench, cuda_like_run, one_gate, run, uses
+from tests.stand_ins.victims import wait_until
 
 KERNELS = tuple(range(12))
 WORKLOAD = uses({"a": [256], "b": [512]})
@@ -41,9 +42,11 @@ class Card(ScriptedBench):
         return [Timing(self.slowness * {0: 100, 3: 80}.get(kernel, 110)) for kernel in kernels]
 
 
-def work(db, slowness, stuck=None, device="Scripted"):
+def work(db, slowness, stuck=None, device="Scripted", barrier=None):
     card = Card(one_gate(KERNELS))
     card.slowness, card.stuck = slowness, stuck
+    if barrier:
+        barrier.wait(120)
     with Store(db) as store:
         run(card, store, WORKLOAD, subject=replace(SUBJECT, device=device))
 
@@ -57,13 +60,6 @@ def start(*arguments):
 def trials_of(store):
     (name,) = optuna.get_all_study_names(store.optuna_storage)
     return optuna.load_study(study_name=name, storage=store.optuna_storage).trials
-
-
-def wait_until(is_done):
-    deadline = time.monotonic() + 90
-    while not is_done():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_two_workers_finish_one_tune_with_no_arm_missed_after_one_is_killed(any_db, tmp_path):
@@ -89,16 +85,19 @@ def test_two_workers_finish_one_tune_with_no_arm_missed_after_one_is_killed(any_
 
 
 @pytest.mark.slow
-def test_machines_tune_into_one_new_store_at_the_same_time(postgres_url):
-    workers = [start(postgres_url, 1, None, device) for device in ("One", "Two", "Two")]
-    for worker in workers:
-        worker.join(120)
+def test_machines_tune_into_one_new_store_while_it_is_imported_into_and_exported(any_db, tmp_path):
+    barrier = multiprocessing.get_context("spawn").Barrier(4)
+    workers = [start(any_db, 1, None, device, barrier) for device in ("One", "Two", "Two")]
+    (tmp_path / "run.bundle").write_bytes(bundle.pack(*cuda_like_run()))
+    barrier.wait(120)
+    tuner.import_files(tmp_path / "run.bundle", db=any_db)
+    while any(worker.is_alive() for worker in workers):
+        assert b"H100" in tuner.export(format="json", db=any_db)
+        time.sleep(0.2)
     assert [worker.exitcode for worker in workers] == [0] * 3
-    with Store(postgres_url) as store:
-        assert sorted((each.device, store.table(each.id).value("kernel", "Q4_0")) for each in store.runs()) == [
-            ("One", 3),
-            ("Two", 3),
-        ]
+    with Store(any_db) as store:
+        assert len(store.runs()) == 3
+    assert [tuner.load_table(device, db=any_db).value("kernel", "Q4_0") for device in ("One", "Two")] == [3, 3]
 
 
 def gatetune(*arguments):
