@@ -1,6 +1,7 @@
 # Every target first installs gatetune into .venv, which needs only Python 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -e
 # With an NVIDIA driver, CuPy is installed too, for the CUDA version that the driver offers.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda))
@@ -16,7 +17,7 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
 test-slow: .venv/.build
-	$(BIN)/pytest -q -m slow -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -m slow -n 2 --dist worksteal $(ARGS)
 
 test-matrix: .venv/.build
 	$(BIN)/pytest -q -m matrix $(ARGS)
@@ -26,15 +27,17 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-.venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -e ".$(if $(GPU_EXTRA),[$(GPU_EXTRA)])"
+$(BIN)/pip:
+	"$(PYTHON)" -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(INSTALL) ".$(if $(GPU_EXTRA),[$(GPU_EXTRA)])"
 	touch $@
 
-.venv/.dev: .venv/.installed
-	$(BIN)/pip install --quiet --disable-pip-version-check -e ".[dev]"
-	touch $@
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) ".[dev$(GPU_EXTRA:%=,%)]"
+	touch .venv/.installed $@
 
 .venv/.build: .venv/.dev
-	$(BIN)/pip install --quiet --disable-pip-version-check -e ".[benchmarks,$(or $(GPU_EXTRA),cuda)]"
+	$(INSTALL) ".[benchmarks,$(or $(GPU_EXTRA),cuda)]"
 	touch $@

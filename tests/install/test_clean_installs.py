@@ -80,4 +80,4 @@ def test_a_git_url_and_then_a_machine_with_no_linker(clone, tmp_path):
 def test_make_tune_in_a_clone(clone, tmp_path):
     printed = run("make", "tune", "ARGS=--quick --gate fuse_topk_moe --device opencl", cwd=clone).stdout
     assert "fuse_topk_moe\n" in printed
-    assert "pip install" not in run("make", "install", cwd=clone).stdout
+    run("make", "--question", "install", cwd=clone)

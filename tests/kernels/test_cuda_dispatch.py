@@ -59,13 +59,8 @@ def pinned(tmp_path_factory):
         yield worker
 
 
-@pytest.mark.parametrize(
-    "version",
-    [
-        pytest.param(PINNED, marks=pytest.mark.slow),
-        *(pytest.param(v, marks=pytest.mark.matrix) for v in ("0.3.35", "0.3.36")),
-    ],
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize("version", [PINNED, "0.3.35", "0.3.36"])
 def test_with_no_overrides_each_case_takes_the_route_that_the_untouched_gates_give(version, tmp_path):
     tree = release_tree(version, print)
     worker, space, cases = opened(tree, instrumented(tree).folder, tmp_path)
@@ -77,7 +72,7 @@ def test_with_no_overrides_each_case_takes_the_route_that_the_untouched_gates_gi
         assert worker.check(WIDE, matmul(4096, 4096, 3)).path == "mmvq w2 r4"
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("arm", "case", "status", "path"),
     [
