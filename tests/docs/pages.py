@@ -1,4 +1,4 @@
-"""Run the code blocks of a page of the docs, as its reader would."""
+"""The pages of the manual, their commands, and a reader who runs them."""
 
 import os
 import re
@@ -8,12 +8,28 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def text_of(page):
+    """`page` is relative to the repository."""
+    return (ROOT / page).read_text("utf-8")
+
+
+def prose_of(page):
+    return FENCED.sub("", text_of(page))
 
 
 def blocks(page, language):
-    """The text of each fenced block in that language. `page` is relative to the repository."""
-    fenced = re.findall(r"^```(\w*)\n(.*?)^```$", (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    return [text for name, text in fenced if name == language]
+    """The text of each fenced block in that language."""
+    return [text for name, text in FENCED.findall(text_of(page)) if name == language]
+
+
+def command_lines(page):
+    """The lines of its `sh` blocks, less their comments."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [command for line in lines if (command := re.sub(r"(^|\s+)# .*", "", line))]
 
 
 class Reader:

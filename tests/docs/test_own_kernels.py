@@ -1,11 +1,14 @@
 import re
 
+import pytest
+
 import tuner
 from tests.docs.pages import Reader, blocks
 
 PAGE = "docs/own-kernels.md"
 
 
+@pytest.mark.slow
 def test_the_page_goes_from_an_empty_folder_to_a_program_that_follows_the_table(tmp_path):
     reader = Reader(tmp_path)
     printed = [reader.sh(block) for block in blocks(PAGE, "sh")][-1]
