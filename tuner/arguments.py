@@ -1,12 +1,14 @@
 """What the Python API takes for a list."""
 
-from collections.abc import Iterable
-from os import PathLike
-from typing import TypeVar, cast
-
-_T = TypeVar("_T")
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import overload
 
 
-def listed(values: _T | Iterable[_T]) -> list[_T]:
+@overload
+def listed(values: str | Iterable[str]) -> Sequence[str]: ...
+@overload
+def listed(values: str | Path | Iterable[str | Path]) -> Sequence[str | Path]: ...
+def listed(values: str | Path | Iterable[str | Path]) -> Sequence[str | Path]:
     """One name or path stands for a list of it."""
-    return cast("list[_T]", [values] if isinstance(values, str | PathLike) else list(cast("Iterable[_T]", values)))
+    return [values] if isinstance(values, str | Path) else list(values)

@@ -76,7 +76,8 @@ class _Interruption:
         if not self._is_running:
             self._exit_if_received()
         # Libraries print tracebacks when their own cleaning up is interrupted.
-        sys.unraisablehook = threading.excepthook = lambda _: None
+        sys.unraisablehook = lambda _: None
+        threading.excepthook = lambda _: None
         if disable := getattr(sys.modules.get("logging"), "disable", None):
             disable()
         threading.Timer(_GRACE_S, self._exit_if_received).start()

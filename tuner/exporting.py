@@ -36,7 +36,7 @@ def export(
 
     A patch is for the tree at `source`. With `force` it is written even if other kernels were timed.
     """
-    listener, source = listener or Listener(), None if source is None else Path(source)
+    listener, source = listener or Listener(), None if source is None else Path(source).expanduser()
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}; choose from {', '.join(FORMATS)}")
     if format == "tuning-patch":

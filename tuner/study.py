@@ -7,6 +7,7 @@ from typing import NamedTuple
 import optuna
 from optuna.trial import FixedTrial, FrozenTrial, TrialState
 
+from db.failures import reading
 from db.store import Store
 from search_spaces.work import Arm
 from tuner.arms import Arms
@@ -43,9 +44,7 @@ class Study:
             )
         self._id = self._storage.get_study_id_from_name(name)
         # Workers that join later, and resumed ones, must not draw the same points again.
-        self._study.sampler = sampler or optuna.samplers.TPESampler(
-            seed=seed + len(self._study.get_trials(deepcopy=False))
-        )
+        self._study.sampler = sampler or optuna.samplers.TPESampler(seed=seed + len(self._trials()))
         self.results: dict[Arm, Result] = {}
         # The arms that other workers are timing now.
         self.busy: set[Arm] = set()
@@ -69,10 +68,11 @@ class Study:
         with self._store.lock(self._name):
             if self.busy or self._has_trial(self._next_number):
                 self.busy = set()
-                for trial in self._study.get_trials(deepcopy=False):
+                for trial in self._trials():
                     self._next_number = trial.number + 1
                     if trial.number not in self._ended:
-                        self._take_in(trial)
+                        with reading(self._store.url, f"trial {trial.number} of {self._name}"):
+                            self._take_in(trial)
             yield
 
     def start(self, arm: Arm) -> Claim:
@@ -121,6 +121,10 @@ class Study:
         """Let go of the trials that an error cut short."""
         while self._claims:
             self._claims.popitem()[1].lock.close()
+
+    def _trials(self) -> list[FrozenTrial]:
+        with reading(self._store.url, f"the study {self._name}"):
+            return self._study.get_trials(deepcopy=False)
 
     def _claim(self, trial_id: int, number: int, arm: Arm) -> Claim:
         claim = self._claims[number] = Claim(trial_id, number, arm, ExitStack())

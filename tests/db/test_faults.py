@@ -145,6 +145,16 @@ def test_a_tune_that_fills_the_disk_keeps_its_samples_and_resumes(db):
     assert tuner.samples("Scripted@2", db=db)[: len(timed)].equals(timed)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("value", ["{", "7"])
+def test_a_damaged_trial_gets_one_line(db, value):
+    with Store(db) as store:
+        run(bench(), store)
+    sql(db, f"UPDATE trial_user_attributes SET value_json = '{value}'")
+    with pytest.raises(GatetuneError, match=r"run-2 in .* is damaged"), Store(db) as store:
+        run(bench(), store)
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("spoil", ["cat /dev/zero > disk/filling", "mount -o remount,ro disk"])
 def test_a_database_on_a_really_full_or_read_only_disk_can_be_read(db, packed, tmp_path, spoil):

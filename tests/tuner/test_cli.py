@@ -17,7 +17,10 @@ from tuner.tuning import sole_use
 
 def test_with_no_gpu_a_tune_gives_each_gate_a_verdict_from_real_timings(gatetune, tmp_path):
     tuned = gatetune("tune", "--quick", "--device", "opencl:0", "--db", tmp_path / "default.db")
-    assert ("builtin kernels" in tuned.err, f"--db {tmp_path / 'default.db'}" in tuned.out) == (True, True)
+    assert ("builtin kernels" in tuned.err, f"--db{tmp_path / 'default.db'}" in "".join(tuned.out.split())) == (
+        True,
+        True,
+    )
     (table,) = json.loads(gatetune("export", "--format", "json").out)["tables"]
     assert (table["kernels"], table["origin"], table["failures"]) == ("builtin", "measured", [])
     timed = {rule["gate"] for rule in table["rules"] if rule["gain"]}
