@@ -51,12 +51,15 @@ def _acquire(path: Path, stack: ExitStack) -> None:
         return
     import fcntl
 
-    # The file may be another user's, so it is made at most once and then only read, which `filelock` cannot do.
+    # The file may be another user's, so it is made at most once and never written, unlike those of `filelock`.
     with suppress(FileExistsError):
         made = os.open(path, os.O_CREAT | os.O_EXCL, 0o644)
         os.fchmod(made, 0o644)
         os.close(made)
-    mode = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY  # NFS locks only what is open for writing.
-    descriptor = os.open(path, mode | os.O_NOFOLLOW | os.O_NONBLOCK)
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        descriptor = os.open(path, os.O_RDWR | flags)  # NFS locks only what is open for writing.
+    except PermissionError:
+        descriptor = os.open(path, os.O_RDONLY | flags)
     stack.callback(os.close, descriptor)
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -8,7 +8,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from kernels import nvml
 from search_spaces.errors import InputError
 from search_spaces.profiles import profiles
 
@@ -48,6 +47,10 @@ class Survey:
     missing: dict[str, str]
 
 
+def pci_id(domain: int, bus: int, device: int) -> str:
+    return f"{domain:04x}:{bus:02x}:{device:02x}"
+
+
 def survey() -> Survey:
     found = Survey([], {})
     for api, find in (("cuda", _cuda_devices), ("opencl", _opencl_devices)):
@@ -75,11 +78,21 @@ def find_device(asked: str | None) -> Device:
     if matches:
         return min(matches, key=lambda device: not device.is_gpu)
     present = ", ".join(f"{device.address} ({device.name})" for device in found.devices) or "no device"
-    hint = found.missing.get((asked or "opencl").lower().partition(":")[0], "choose one of those")
+    api = (asked or "opencl").lower().partition(":")[0]
+    hint = (None if asked and api == "opencl" else unusable_card()) or found.missing.get(api, "choose one of those")
     raise InputError(f"{asked or 'a device'} was not found: this machine has {present}; {hint}")
 
 
+def unusable_card() -> str | None:
+    """Why CUDA has no device, on a machine that has NVIDIA's driver."""
+    from kernels import nvml
+
+    return why if nvml.driver_version() and isinstance(why := _cuda_devices(), str) else None
+
+
 def _cuda_devices() -> list[Device] | str:
+    from kernels import nvml
+
     if find_spec("cupy") is None:
         return _why_no_cuda("CuPy is not installed", INSTALL_CUDA)
     try:
@@ -105,7 +118,7 @@ def _cuda_devices() -> list[Device] | str:
             is_gpu=True,
             memory_bytes=card["totalGlobalMem"],
             cache_bytes=card["l2CacheSize"],
-            pci=nvml.pci_id(card["pciDomainID"], card["pciBusID"], card["pciDeviceID"]),
+            pci=pci_id(card["pciDomainID"], card["pciBusID"], card["pciDeviceID"]),
         )
         for index, card in enumerate(cards)
     ]
@@ -113,6 +126,8 @@ def _cuda_devices() -> list[Device] | str:
 
 def _why_no_cuda(cause: str, remedy: str) -> str:
     """With no driver, CUDA's own errors mislead."""
+    from kernels import nvml
+
     if version := nvml.driver_version():
         names = ", ".join(card.name for card in nvml.cards()) or "NVIDIA's driver"
         return f"{names} ({version}) is here, but {cause}; {remedy}"
@@ -172,7 +187,7 @@ def _opencl_pci(handle: Any) -> str:
             with suppress(cl.Error):  # Older drivers do not tell.
                 domain = handle.pci_domain_id_nv
             # The slot's low three bits are the function.
-            return nvml.pci_id(domain, handle.pci_bus_id_nv, handle.pci_slot_id_nv >> 3)
+            return pci_id(domain, handle.pci_bus_id_nv, handle.pci_slot_id_nv >> 3)
         if "cl_amd_device_attribute_query" in handle.extensions:
-            return nvml.pci_id(0, handle.topology_amd.bus & 0xFF, handle.topology_amd.device)
+            return pci_id(0, handle.topology_amd.bus & 0xFF, handle.topology_amd.device)
     return ""

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 
+from kernels.devices import pci_id
+
 _T = TypeVar("_T")
 
 
@@ -23,10 +25,6 @@ class Usage(NamedTuple):
     # Whether some process draws on the card, as a desktop does.
     has_graphics: bool
     used_bytes: int
-
-
-def pci_id(domain: int, bus: int, device: int) -> str:
-    return f"{domain:04x}:{bus:02x}:{device:02x}"
 
 
 def driver_version() -> str:

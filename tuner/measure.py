@@ -177,8 +177,8 @@ class Meter:
 
 def _device_failure(error: KernelError) -> GatetuneError:
     return GatetuneError(
-        f"the device has stopped working ({error.detail}); the samples so far are kept, so check it with "
-        "`gatetune doctor` and run the same command again"
+        f"the device has stopped working, even for shipped ({error.detail}); the samples so far are kept, so check "
+        "its free memory and `gatetune doctor`, and run the same command again"
     )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from db.store import Store
-from kernels.devices import find_device
+from kernels.devices import find_device, unusable_card
 from kernels.llama import cuda_job
 from kernels.llama.source import open_tree
 from kernels.llama.toolkit import compute_capability
@@ -82,6 +82,8 @@ def tune(
             job = whole_model_job(request, listener.say)
         else:
             found = find_device(device or only_api(kernels))
+            if device is None and found.api != "cuda" and (why := unusable_card()):
+                listener.say(f"Not using CUDA: {why}")
             lookout = stack.enter_context(sole_use(found.address, listener.say))
             job = make_job(found, kernels, source, gates, types, names, all_variants, seed, listener)
         for gate, reason in job.space.skipped.items():

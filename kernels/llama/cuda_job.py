@@ -29,6 +29,8 @@ FEW_BATCHES = (9, 16, 17, 24)
 
 def chosen_types(tree: Tree, asked: Sequence[str], models: Sequence[Model]) -> list[str]:
     """The types asked for; else those in the model files, and the default ones for catalogue models."""
+    if not tree.has(sites.MMVQ):
+        raise InputError(f"{tree.root} has no {sites.MMVQ}; point --source at a whole llama.cpp checkout")
     supported = sites.supported_types(tree)
     if asked:
         return choose_types(asked, supported)

@@ -88,7 +88,7 @@ class Programs:
         if done.returncode:
             cause = cause_in(done.stderr) or f"exit status {done.returncode}"
             raise GatetuneError(
-                f"{program} failed ({cause}); check the model, and the card with `gatetune doctor`, "
+                f"{program} failed ({cause}); check the model, the card's free memory and `gatetune doctor`, "
                 "and run the same command again"
             )
         return done.stdout

@@ -46,6 +46,15 @@ def test_a_cubin_is_kept_for_its_text_options_and_architecture(monkeypatch):
     assert (again.cubin(SOURCE), again.compile(SOURCE)) == (cubins[0], {"fill": (8, 4, 8, 8)})
 
 
+@pytest.mark.parametrize("suffix", [".cubin", ".json"])
+def test_a_damaged_entry_is_compiled_again(suffix):
+    compiler = CudaCompiler("sm_90", ["-DFACTOR=2"])
+    cubin = compiler.cubin(SOURCE)
+    whole, damaged = cubin.read_bytes(), cubin.with_suffix(suffix)
+    damaged.write_bytes(damaged.read_bytes()[:20])
+    assert (compiler.cubin(SOURCE).read_bytes(), compiler.compile(SOURCE)) == (whole, {"fill": (8, 4, 8, 8)})
+
+
 def test_an_unknown_option_is_reported():
     assert "--no-such-option" in CudaCompiler("sm_90", ["--no-such-option"]).compile(SOURCE)
 

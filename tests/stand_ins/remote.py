@@ -69,6 +69,7 @@ def on_path(folder, monkeypatch):
 
 def phone(folder, monkeypatch, gpu="Adreno840v2"):
     """Gives the folder that stands for /data/local/tmp."""
+    monkeypatch.setenv("GATETUNE_LOCKS", str(folder / "locks"))  # Tests that run at once share its serial.
     root, kgsl = folder / "phone/tmp", folder / "phone/sys/class/kgsl/kgsl-3d0"
     root.mkdir(parents=True)
     kgsl.mkdir(parents=True)
@@ -82,6 +83,7 @@ def phone(folder, monkeypatch, gpu="Adreno840v2"):
 def sshd(folder, monkeypatch):
     """Serves the host `board`, and gives the folder in which its logins start."""
     server = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin") or pytest.skip("needs openssh-server")
+    monkeypatch.setenv("GATETUNE_LOCKS", str(folder / "locks"))
     home = folder / "board"
     home.mkdir()
     for key in ("host", "user"):

@@ -129,12 +129,13 @@ def test_a_users_own_switches_may_be_builds_and_their_text_stays_text(tmp_path, 
     )
     assert (table.value("build", ""), table.changed[0].gain) == ("new", 1.5)
     assert variables_after(tuner.export(format="env"), tmp_path)["OWN"] == odd
-    assert "'a''b $(touch planted)\n\u2019\u2019c'" in tuner.export(format="powershell").decode()
+    assert "'a''b $(touch planted)' + [char]0x000a + [char]0x2019 + 'c'" in tuner.export(format="powershell").decode()
     assert str(tmp_path).encode() not in tuner.export(format="json")
 
 
 @pytest.mark.slow
-def test_a_whole_model_table_becomes_a_patch(tmp_path, model):
+def test_a_whole_model_table_becomes_a_patch(tmp_path, monkeypatch, model):
+    monkeypatch.setenv("GATETUNE_LOCKS", str(tmp_path / "locks"))
     tuner.tune(llama_bench=llama_bench(tmp_path, ["Q4K_GEMV_SPLITK"], {"Q4K_GEMV_SPLITK=1": 1.1}), models=[model])
     (tmp_path / "gates.patch").write_bytes(tuner.export(format="patch"))
     subprocess.run(

@@ -1,0 +1,81 @@
+"""Stand-ins for pynvml and for the part of CuPy that lists cards."""
+
+import os
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+from kernels import devices, nvml
+
+
+class DriverError(Exception):
+    pass
+
+
+@dataclass
+class Card:
+    bus: int
+    pids: list = field(default_factory=list)
+    graphics_pids: list = field(default_factory=list)
+    used_bytes: int = 500 << 20
+    # Each reading takes the next, and the last one stays.
+    percents: list = field(default_factory=lambda: [0])
+
+    def percent(self):
+        return self.percents.pop(0) if len(self.percents) > 1 else self.percents[0]
+
+
+def install_driver(monkeypatch, *cards):
+    """With no cards there is no driver."""
+
+    def start():
+        if not cards:
+            raise DriverError
+
+    def processes(pids):
+        if pids is None:
+            raise DriverError
+        return [SimpleNamespace(pid=pid) for pid in pids]
+
+    pynvml = SimpleNamespace(
+        NVMLError=DriverError,
+        nvmlInit=start,
+        nvmlSystemGetDriverVersion=lambda: "535.104",
+        nvmlDeviceGetCount=lambda: len(cards),
+        nvmlDeviceGetHandleByIndex=cards.__getitem__,
+        nvmlDeviceGetName=lambda card: "NVIDIA H100",
+        nvmlDeviceGetPciInfo=lambda card: SimpleNamespace(domain=0, bus=card.bus, device=0),
+        nvmlDeviceGetComputeRunningProcesses=lambda card: processes(card.pids),
+        nvmlDeviceGetGraphicsRunningProcesses=lambda card: processes(card.graphics_pids),
+        nvmlDeviceGetMemoryInfo=lambda card: SimpleNamespace(used=card.used_bytes),
+        nvmlDeviceGetUtilizationRates=lambda card: SimpleNamespace(gpu=card.percent()),
+    )
+    monkeypatch.setattr(nvml, "pynvml", pynvml)
+
+
+def install_cupy(monkeypatch, *cards, error=None):
+    """With no cards and no error it is not installed."""
+
+    def visible():
+        if error:
+            raise error
+        chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return [cards[int(index)] for index in chosen.split(",")] if chosen else cards
+
+    def properties(index):
+        place = {"pciDomainID": 0, "pciBusID": visible()[index].bus, "pciDeviceID": 0}
+        return {"name": b"NVIDIA H100", "major": 9, "minor": 0, "totalGlobalMem": 80 << 30, "l2CacheSize": 1, **place}
+
+    runtime = SimpleNamespace(getDeviceCount=lambda: len(visible()), getDeviceProperties=properties)
+    monkeypatch.setattr(devices, "import_module", lambda name: SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
+    monkeypatch.setattr(devices, "find_spec", lambda name: True if name != "cupy" or cards or error else None)
+
+
+def install_opencl(monkeypatch, *cards):
+    handles = [
+        SimpleNamespace(
+            name="NVIDIA H100", driver_version="535.104", type=4, global_mem_size=80 << 30, global_mem_cache_size=1,
+            extensions="cl_nv_device_attribute_query", pci_domain_id_nv=0, pci_bus_id_nv=card.bus, pci_slot_id_nv=0,
+        )
+        for card in cards
+    ]  # fmt: skip
+    monkeypatch.setattr(devices, "opencl_handles", lambda: handles)

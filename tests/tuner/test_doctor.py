@@ -1,0 +1,66 @@
+"""What a newcomer is told on a machine that lacks something."""
+
+import pytest
+
+from kernels.devices import survey
+from tests.stand_ins.nvidia import Card, install_cupy, install_driver, install_opencl
+from tests.stand_ins.toolchain import Toolchain
+from tuner.doctor import examine
+
+TOO_OLD = RuntimeError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
+
+
+@pytest.fixture(autouse=True)
+def no_packages_to_read(monkeypatch):
+    monkeypatch.setattr("tuner.doctor.packages_distributions", dict)
+
+
+@pytest.mark.parametrize(
+    ("has_driver", "error", "told"),
+    [
+        (False, None, "no NVIDIA driver answers; if this machine has such a card, install its driver, and run `pip"),
+        (False, TOO_OLD, "no NVIDIA driver answers"),
+        (True, None, "NVIDIA H100 (535.104) is here, but CuPy is not installed; run `pip install"),
+        (True, TOO_OLD, "the driver is too old for this CuPy; update the driver, or"),
+        (True, ImportError("libcudart.so.13: not found"), "CUDA does not start (libcudart.so.13: not found); run `pip"),
+        (True, RuntimeError("cudaErrorNoDevice"), "CUDA_VISIBLE_DEVICES hides it"),
+    ],
+)
+def test_the_real_reason_for_no_cuda_device_is_given(monkeypatch, has_driver, error, told):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    install_driver(monkeypatch, *[Card(1)] * has_driver)
+    install_cupy(monkeypatch, error=error)
+    assert told in survey().missing["cuda"]
+
+
+def test_with_no_device_at_all_each_command_says_what_to_install(monkeypatch, gatetune):
+    for install in (install_driver, install_cupy, install_opencl):
+        install(monkeypatch)
+    outputs = gatetune("devices").out, gatetune("doctor", status=1).out, gatetune("tune", status=2).err
+    assert all("install your GPU's OpenCL driver" in " ".join(output.split()) for output in outputs)
+
+
+def test_a_tune_says_why_it_passes_over_a_card(monkeypatch, gatetune):
+    install_driver(monkeypatch, Card(1))
+    install_cupy(monkeypatch)
+    assert "CuPy is not installed" in gatetune("tune", "--device", "h100", status=2).err
+    assert "Not using CUDA: NVIDIA H100 (535.104) is here" in gatetune("tune", "--gate", "none", status=2).err
+
+
+def test_doctor_tries_nvcc_and_the_cache(monkeypatch, tmp_path):
+    def findings():
+        return {finding.subject: f"{finding.state} {finding.detail}" for finding in examine(None)}
+
+    install_driver(monkeypatch, Card(1))
+    install_cupy(monkeypatch, Card(1))
+    install_opencl(monkeypatch)
+    tools = Toolchain(tmp_path, monkeypatch)
+    nvcc = tools.bin / "nvcc"
+    assert findings()["nvcc"] == f"ok {nvcc}, 12.4.99"
+    nvcc.write_text(nvcc.read_text().replace("compute_90", "compute_86"))
+    assert findings()["nvcc"].startswith(f"missing {nvcc} (12.4.99) cannot build for sm_90")
+    nvcc.unlink()
+    monkeypatch.setenv("GATETUNE_CACHE", "/proc")
+    found = findings()
+    assert found["nvcc"].startswith("missing to build llama.cpp's CUDA kernels, install NVIDIA's CUDA toolkit")
+    assert found["cache"].startswith("fault cannot write the cache")
