@@ -8,36 +8,46 @@ from __future__ import annotations
 
 import json
 import lzma
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
+
+from pydantic import Field
+from pydantic_core import from_json
 
 from search_spaces.errors import InputError
+from search_spaces.files import opened
 from search_spaces.formats import from_data, to_data
 from search_spaces.results import Check, Conditions, Origin, Recording, Round, Status, Subject
+from search_spaces.soundness import MAX_TIME_NS, check_recording
 from search_spaces.space import Space
 from search_spaces.table import Table
 from search_spaces.verification import ModelRun
-from search_spaces.work import SHIPPED, Arm, Case, Use
+from search_spaces.work import Arm, Case, Use
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = 1
 MEASURED = Path(__file__).parent / "measured"
-MAX_BYTES = 512 << 20
+# A default tune of llama.cpp's CUDA kernels has 3 MiB, 650,000 values, and 65,000 lists, objects and keys.
+MAX_BYTES = 128 << 20
+MAX_VALUES = 24_000_000
+MAX_CONTAINERS = 2_500_000
 _XZ = b"\xfd7zXZ\x00"
-_REMEDY = "export the bundle again"
+REMEDY = "export the bundle again"
+
+_Whole = Annotated[int, Field(strict=True, ge=-MAX_TIME_NS, le=MAX_TIME_NS)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Samples:
-    round: list[int]
-    case: list[int]
-    arm: list[int]
-    time_step_ns: list[int]
-    device_less_ns: list[int | None]
+    round: list[_Whole]
+    case: list[_Whole]
+    arm: list[_Whole]
+    time_step_ns: list[_Whole]
+    device_less_ns: list[_Whole | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,17 +96,18 @@ def pack(recording: Recording, table: Table) -> bytes:
     )
     lines = [{"gatetune_bundle": FORMAT, "table": to_data(table)}, to_data(body)]
     text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+    if excess := _excess([text.encode()]):
+        raise InputError(f"as a bundle this run would have {excess}; export json, or tune fewer types in each run")
     return lzma.compress(text.encode(), filters=[{"id": lzma.FILTER_LZMA2, "preset": 6, "pb": 0, "lc": 4}])
 
 
 def read_table(path: Path) -> Table:
     """The table alone, without unpacking the samples."""
-    return from_data(Table, next(_lines(path)).get("table"), str(path), _REMEDY)
+    return from_data(Table, _lines(path, 1)[0].get("table"), str(path), REMEDY)
 
 
 def read_recording(path: Path) -> Recording:
-    _, data = _lines(path)
-    body = from_data(_Body, data, str(path), _REMEDY)
+    body = from_data(_Body, _lines(path, 2)[1], str(path), REMEDY)
     try:
         cases, arms = dict(enumerate(body.cases)), dict(enumerate(body.arms))
         recording = Recording(
@@ -113,9 +124,11 @@ def read_recording(path: Path) -> Recording:
             verifications=body.verifications,
             samples=_frame(body.samples),
         )
-        _validate(recording)
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"{path} contradicts itself ({error}); {_REMEDY}") from None
+        check_recording(recording)
+    except KeyError as error:
+        raise InputError(f"{path} contradicts itself (it lacks an entry {error}); {REMEDY}") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{path} contradicts itself ({error}); {REMEDY}") from None
     return recording
 
 
@@ -129,52 +142,51 @@ def _frame(samples: _Samples) -> pd.DataFrame:
     return frame.assign(time_us=time_ns / 1000, device_us=(time_ns - less_ns) / 1000)
 
 
-def _validate(recording: Recording) -> None:
-    """Refuse what deciding would trip over."""
-    samples, cases, arms = recording.samples, dict(enumerate(recording.cases)), dict(enumerate(recording.arms))
-    used = {use.case for use in recording.workload}
-    if len(set(recording.cases)) < len(cases) or len(set(recording.arms)) < len(arms):
-        raise ValueError("a case or an arm is listed twice")
-    if (samples["time_us"] <= 0).any() or not all(0 < use.per_step < 1e9 for use in recording.workload):
-        raise ValueError("a time or a count is not positive")
-    if not samples["round"].isin([each.number for each in recording.rounds]).all():
-        raise ValueError("a sample has no round")
-    for case in used:
-        recording.space.shipped_values(case)
-    for case, arm in set(zip(samples["case"].tolist(), samples["arm"].tolist(), strict=True)):
-        checked = (cases[case], SHIPPED if arms[arm].is_shipped else arms[arm]) in recording.checks
-        if cases[case] not in used or not checked or (cases[case], SHIPPED) not in recording.checks:
-            raise ValueError(f"{cases[case]} has samples but no use or no check")
-    for cell in (cell for run in recording.verifications for cell in run.cells):
-        for record in cell.records:
-            if min(record["samples_ns"]) <= 0 or record["n_prompt"] + record["n_gen"] <= 0:
-                raise ValueError("a whole-model time is not positive")
-        if any(gate not in recording.space.by_name for _, gate in cell.gates):
-            raise ValueError("a whole-model test names an unknown gate")
-    is_shipped = samples["arm"].map({index: arm.is_shipped for index, arm in arms.items()})
-    if not is_shipped.groupby([samples["round"], samples["case"]]).any().all():
-        raise ValueError("a round lacks the shipped arm")
+def _lines(path: Path, count: int) -> list[dict[str, Any]]:
+    """The first lines, parsed. What they unpack to is measured first, a piece at a time."""
+    with opened(path) as file:
+        if file.read(len(_XZ)) != _XZ:
+            raise InputError(f"{path} is not a bundle; make one with `gatetune export --format bundle`")
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, which no bundle is; {REMEDY}")
+        try:
+            if excess := _excess(_pieces(file, count == 1)):
+                raise InputError(f"{path} unpacks to {excess}, which no bundle does; {REMEDY}")
+            file.seek(0)
+            with lzma.open(file) as unpacked:
+                first = from_json(unpacked.readline())
+                _check_format(path, first)
+                return [first, *(from_json(unpacked.readline()) for _ in range(count - 1))]
+        except (lzma.LZMAError, EOFError, ValueError) as error:
+            raise InputError(f"{path} is damaged or no bundle ({error}); {REMEDY}") from None
 
 
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
-    try:
-        with path.open("rb") as file:
-            if file.read(len(_XZ)) != _XZ:
-                raise InputError(f"{path} is not a bundle; make one with `gatetune export --format bundle`")
-        with lzma.open(path) as file:
-            for number in range(2):
-                line = file.readline(MAX_BYTES + 1)
-                if len(line) > MAX_BYTES:
-                    raise InputError(f"{path} unpacks to over {MAX_BYTES >> 20} MiB, which no run does; {_REMEDY}")
-                data = json.loads(line)
-                if not isinstance(data, dict) or (number == 0 and "gatetune_bundle" not in data):
-                    raise ValueError("it holds something else")
-                if number == 0 and data["gatetune_bundle"] != FORMAT:
-                    raise InputError(f"{path} was written by a newer gatetune; upgrade gatetune to read it")
-                yield data
-            # Reading to the end makes xz verify its checksum.
-            file.read(1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-    except (lzma.LZMAError, EOFError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged or no bundle ({error}); {_REMEDY}") from None
+def _pieces(file: BinaryIO, first_line_only: bool) -> Iterable[bytes]:
+    """Reading to the end makes xz verify its checksum."""
+    file.seek(0)
+    with lzma.open(file) as unpacked:
+        while piece := unpacked.read(1 << 18):
+            yield piece
+            if first_line_only and b"\n" in piece:
+                return
+
+
+def _excess(pieces: Iterable[bytes]) -> str:
+    """The first limit that the text passes. Parsed, a byte of JSON can take twenty, so its parts are counted too."""
+    size = values = containers = 0
+    for piece in pieces:
+        size, values = size + len(piece), values + piece.count(b",")
+        containers += sum(map(piece.count, (b"[", b"{", b'":')))
+        if size > MAX_BYTES:
+            return f"over {MAX_BYTES >> 20} MiB"
+        if values > MAX_VALUES or containers > MAX_CONTAINERS:
+            return f"over {MAX_VALUES} values or {MAX_CONTAINERS} lists, objects and keys"
+    return ""
+
+
+def _check_format(path: Path, first: object) -> None:
+    number = first.get("gatetune_bundle") if isinstance(first, dict) else None
+    if type(number) is not int or number < 1:
+        raise ValueError("it holds something else")
+    if number > FORMAT:
+        raise InputError(f"{path} was written by a newer gatetune; upgrade gatetune to read it")

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 
-from reports.text import printable
+from reports.text import in_powershell, printable
 from search_spaces.switches import Switch
 from search_spaces.table import Table, describe_when
 from search_spaces.work import show
@@ -14,12 +14,10 @@ def posix(table: Table, switches: Sequence[Switch]) -> str:
 
 
 def powershell(table: Table, switches: Sequence[Switch]) -> str:
-    def assign(name: str, value: str) -> str:
-        # PowerShell takes typographic single quotes for plain ones.
-        quoted = "".join(char * 2 if char in "'\u2018\u2019\u201a\u201b" else char for char in value)
-        return f"$env:{name} = '{quoted}'"
-
-    return _script(table, switches, assign, "Remove-Item -ErrorAction SilentlyContinue Env:{}".format)
+    unset = "Remove-Item -ErrorAction SilentlyContinue Env:{}".format
+    script = _script(table, switches, lambda name, value: f"$env:{name} = {in_powershell(value)}", unset)
+    # Only comments can still hold other characters.
+    return script.encode("ascii", "replace").decode()
 
 
 def _script(

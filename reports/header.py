@@ -1,21 +1,25 @@
 """Tables as one header for C11, C++17 and CUDA device code."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
-from reports.summary import is_quantized
-from reports.text import c_name, c_string, in_c_comment
-from search_spaces.errors import InputError
-from search_spaces.profiles import short_name
-from search_spaces.space import AXES, Axis, Gate, Setting, c_condition, holds
+from reports.header_names import Names
+from reports.text import in_c_comment
+from search_spaces.c_names import c_name, c_string
+from search_spaces.llama_gates import with_every_gate
+from search_spaces.space import Axis, Gate, Setting, c_condition, holds
 from search_spaces.table import Table
-from search_spaces.weight_types import WEIGHT_TYPES, in_ggml_order
-from search_spaces.work import Case, Value, show
+from search_spaces.weight_types import in_ggml_order
+from search_spaces.work import Case
 
-_PREAMBLE = """\
+# Under a plain guard, a second header would be skipped in silence and its devices would get generic values.
+# The namespace keeps two headers' enums apart for a C++ linker.
+_FRAME = """\
 #ifndef GATETUNE_GATES_H
-#define GATETUNE_GATES_H
+#define GATETUNE_GATES_H 0x{digest}
 
 #include <stdbool.h>
 
@@ -26,6 +30,19 @@ _PREAMBLE = """\
 #else
 #define GATETUNE_FN static inline
 #endif
+
+#ifdef __cplusplus
+inline namespace gatetune_{digest} {{
+#endif
+
+{declarations}
+#ifdef __cplusplus
+}}
+#endif
+
+#elif GATETUNE_GATES_H != 0x{digest}
+#error "another gatetune header is included here; include each in a file of its own, or export all devices at once"
+#endif /* GATETUNE_GATES_H */
 """
 _SAME_TEXT = """\
 GATETUNE_FN bool gatetune_same_text(const char * a, const char * b) {
@@ -36,30 +53,22 @@ GATETUNE_FN bool gatetune_same_text(const char * a, const char * b) {
     return *a == *b;
 }
 """
-# The numbers of types that ggml does not have start here.
-_OTHER_TYPES = 1000
 
 
 def header(tables: Sequence[Table]) -> str:
-    tables = sorted(tables, key=lambda table: (table.kernels != "llama.cpp", table.device, table.driver))
-    devices = dict(zip(_unique(c_name(short_name(table.device)) for table in tables), tables, strict=True))
-    gates: dict[str, list[Gate]] = {}
-    for gate in (gate for table in tables for gate in table.gates):
-        gates.setdefault(gate.name, []).append(gate)
-    parts = [_opening(tables), _PREAMBLE, _enum("gatetune_device", ["GATETUNE_UNKNOWN_DEVICE", *devices])]
-    parts += [_types(tables), _SAME_TEXT, _arch_lookup(devices), _name_lookup(devices)]
-    parts += [_gate_function(declared, devices) for declared in gates.values()]
-    return "\n".join([*parts, "#endif /* GATETUNE_GATES_H */\n"])
+    tables = sorted(map(with_every_gate, tables), key=_order)
+    names = Names(tables)
+    types = _enum("gatetune_type", (f"{name} = {number}" for name, number in names.types.values()))
+    parts = [_enum("gatetune_device", ["GATETUNE_UNKNOWN_DEVICE", *names.devices])]
+    parts += ["/* Numbered as in ggml. */\n" * names.is_ggml + types]
+    parts += [_SAME_TEXT, _arch_lookup(names.devices), _name_lookup(names.devices)]
+    declarations = "\n".join([*parts, *(_gate_function(gate, names) for gate in names.gates)])
+    digest = hashlib.sha256(declarations.encode()).hexdigest()[:12]
+    return f"{_opening(tables)}\n{_FRAME.format(digest=digest, declarations=declarations)}"
 
 
-def _unique(names: Iterable[str]) -> list[str]:
-    taken = {"UNKNOWN_DEVICE", "FN", "GATES_H", *WEIGHT_TYPES}
-    result = []
-    for name in names:
-        free = next(each for n in range(1, len(taken) + 2) if (each := name if n == 1 else f"{name}_{n}") not in taken)
-        taken.add(free)
-        result.append(f"GATETUNE_{free}")
-    return result
+def _order(table: Table) -> tuple[bool, bool, str, str, str, str]:
+    return table.kernels != "llama.cpp", not table.is_llama, table.device, table.driver, table.kernels, table.date
 
 
 def _opening(tables: Sequence[Table]) -> str:
@@ -77,18 +86,6 @@ def _opening(tables: Sequence[Table]) -> str:
 
 def _enum(name: str, members: Iterable[str]) -> str:
     return f"enum {name} {{\n" + "".join(f"    {member},\n" for member in members) + "};\n"
-
-
-def _types(tables: Sequence[Table]) -> str:
-    settings = (each for table in tables for each in (*table.rules, *table.shipped, *table.generic))
-    named = in_ggml_order(each.type for each in settings if each.type)
-    others = [name for name in named if name not in WEIGHT_TYPES]
-    numbers = {name: block.number for name, block in WEIGHT_TYPES.items()}
-    numbers |= {name: _OTHER_TYPES + index for index, name in enumerate(others)}
-    # Kernels with no quantized type have no use for ggml's list.
-    is_ggml = not named or any(table.is_llama for table in tables) or any(map(is_quantized, named))
-    members = (f"GATETUNE_{c_name(name)} = {numbers[name]}" for name in (numbers if is_ggml else named))
-    return "/* Numbered as in ggml. */\n" * is_ggml + _enum("gatetune_type", members)
 
 
 def _arch_lookup(devices: dict[str, Table]) -> str:
@@ -118,21 +115,14 @@ def _name_lookup(devices: dict[str, Table]) -> str:
     )
 
 
-def _gate_function(declared: Sequence[Gate], devices: dict[str, Table]) -> str:
-    gate = declared[0]
-    if not re.fullmatch(r"[A-Za-z_]\w*", gate.name, re.ASCII):
-        raise InputError(f"the gate name {gate.name!r} is no C identifier; export this table as json")
-    if len({type(value) for each in declared for value in each.values}) > 1:
-        raise InputError(f"these tables give {gate.name} values of different kinds; export one device at a time")
-    axes = [axis for axis in AXES if any(axis in each.axes for each in declared)]
-    tables = {name: table for name, table in devices.items() if any(each.name == gate.name for each in table.gates)}
-    generic = _of_gate(next(iter(tables.values())).generic, gate)
+def _gate_function(gate: Gate, names: Names) -> str:
+    tables = {name: table for name, table in names.devices.items() if any(g.name == gate.name for g in table.gates)}
+    generic, axes = _of_gate(next(iter(tables.values())).generic, gate), gate.axes
 
     text, returns = "", "bool" if isinstance(gate.values[0], bool) else "int"
-    if isinstance(gate.values[0], str):
+    if gate.name in names.values:
         returns = f"enum gatetune_{gate.name}_value"
-        members = dict.fromkeys(_literal(gate, value) for each in declared for value in each.values)
-        text = _enum(f"gatetune_{gate.name}_value", members) + "\n"
+        text = _enum(f"gatetune_{gate.name}_value", names.values[gate.name].values()) + "\n"
     text += f"/* {in_c_comment(gate.about)} */\n" if gate.about else ""
     text += f"GATETUNE_FN {returns} gatetune_{gate.name}(enum gatetune_device device, int type"
     text += "".join(f", int {axis}" for axis in axes) + ") {\n"
@@ -141,15 +131,22 @@ def _gate_function(declared: Sequence[Gate], devices: dict[str, Table]) -> str:
     for name, table in tables.items():
         own = _needed(_of_gate(table.settings, gate), generic, axes)
         if own:
-            body += [f"if (device == {name}) {{", *_indented(_returns(gate, own)), "}"]
-    body += _returns(gate, generic)
+            body += [f"if (device == {name}) {{", *_indented(_returns(own, names)), "}"]
+    body += _returns(generic, names)
     unused = [name for name in ("device", "type", *axes) if not re.search(rf"\b{name}\b", "\n".join(body))]
     body = [f"(void) {name};" for name in unused] + body
     return text + "".join(f"{line}\n" for line in _indented(body)) + "}\n"
 
 
 def _of_gate(settings: Iterable[Setting], gate: Gate) -> list[Setting]:
-    return [setting for setting in settings if setting.gate == gate.name]
+    """With types as C names, and with no range that is open at both ends."""
+    return [
+        replace(
+            each, type=each.type and c_name(each.type), when={k: v for k, v in each.when.items() if v != (None, None)}
+        )
+        for each in settings
+        if each.gate == gate.name
+    ]
 
 
 def _needed(settings: list[Setting], generic: list[Setting], axes: Sequence[Axis]) -> list[Setting]:
@@ -182,7 +179,7 @@ def _boundaries(settings: Sequence[Setting], axes: Sequence[Axis]) -> Iterator[C
             yield Case("", name, at.get("rows", 0), at.get("cols", 0), at.get("batch", 1), at.get("experts", 0))
 
 
-def _returns(gate: Gate, settings: Sequence[Setting]) -> list[str]:
+def _returns(settings: Sequence[Setting], names: Names) -> list[str]:
     """Statements that return the first matching setting's value, with a switch for each run of typed ones."""
     lines: list[str] = []
     typed: dict[str, list[Setting]] = {}
@@ -190,8 +187,8 @@ def _returns(gate: Gate, settings: Sequence[Setting]) -> list[str]:
     def close_switch() -> None:
         cases = []
         for name in in_ggml_order(typed):
-            statements = _statements(gate, typed[name])
-            label = f"case GATETUNE_{c_name(name)}:"
+            statements = _statements(typed[name], names)
+            label = f"case {names.types[name][0]}:"
             if len(statements) == 1 and not typed[name][0].when:
                 cases.append(f"{label} {statements[0]}")
             else:
@@ -204,23 +201,19 @@ def _returns(gate: Gate, settings: Sequence[Setting]) -> list[str]:
             typed.setdefault(setting.type, []).append(setting)
         else:
             close_switch()
-            lines += _statements(gate, [setting])
+            lines += _statements([setting], names)
     close_switch()
     return lines
 
 
-def _statements(gate: Gate, settings: Sequence[Setting]) -> list[str]:
+def _statements(settings: Sequence[Setting], names: Names) -> list[str]:
     lines = []
     for setting in settings:
         test = c_condition(setting.when)
-        lines.append(f"{f'if ({test}) ' if test else ''}return {_literal(gate, setting.value)};")
+        lines.append(f"{f'if ({test}) ' if test else ''}return {names.literal(setting.gate, setting.value)};")
         if not test:
             break
     return lines
-
-
-def _literal(gate: Gate, value: Value) -> str:
-    return f"GATETUNE_{c_name(gate.name)}_{c_name(value)}" if isinstance(value, str) else show(value)
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

@@ -10,8 +10,8 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from reports import plots
+from reports.conditions import describe_conditions
 from reports.summary import describe_gain, describe_model, describe_verdict, model_gains
-from reports.terminal import describe_conditions
 from reports.text import printable
 from search_spaces.space import AXES, Axis, Range, Setting, When
 from search_spaces.table import Crossover, Table, describe_when

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from reports.conditions import describe_conditions
 from reports.summary import describe_evidence, describe_gain, describe_model, mean_speedup
-from reports.terminal import describe_conditions
 from reports.text import in_markdown
 from search_spaces.profiles import unmeasured_cards
 from search_spaces.table import Table, describe_when
@@ -23,7 +23,7 @@ def _parts(table: Table) -> Iterator[str]:
         "Kernels": f"{table.kernels} {table.revision}",
         "Compiler": table.compiler,
         "Origin": f"{table.origin} {table.date}",
-        "Conditions": ", ".join(describe_conditions(table)),
+        **describe_conditions(table),
         "Same architecture, not measured": ", ".join(unmeasured_cards(table.arch, table.device)),
     }
     yield _grid(["Condition", "Value"], ([name, value] for name, value in conditions.items() if value))

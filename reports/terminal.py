@@ -1,5 +1,6 @@
 """One table as a report that fits 80 columns. Colour only repeats what the words say."""
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
@@ -8,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Table as Grid
 from rich.text import Text
 
+from reports.conditions import describe_conditions
 from reports.summary import HEADLINE_BATCH, describe_gain, describe_model, describe_verdict, mean_speedup, model_gains
 from reports.text import printable
 from search_spaces.table import Crossover, Rule, Table, describe_when
@@ -19,23 +21,6 @@ _LEAST_NAME = 14
 # A tune's closing lines name so many of the arms that failed.
 _BRIEF_FAILURES = 8
 _STYLES = {"changed": "green", "undecided": "yellow", "masked": "dim", "kept": ""}
-_CONDITIONS = {
-    "bandwidth_gb_s": "copy bandwidth {} GB/s",
-    "cache_mib": "cache {} MiB",
-    "launch_us": "{} us a launch",
-    "python_us": "{} us of Python a launch",
-    "sm_clock_mhz": "SM clock {} MHz",
-    "memory_clock_mhz": "memory clock {} MHz",
-    "temperature_c": "{} C",
-    "power_limit_w": "power limit {} W",
-    "gpu_cap_mhz": "GPU capped at {} MHz",
-    "cpu_cap_mhz": "CPU capped at {} MHz",
-    "thermal": "{}",
-    "effort": "{} search",
-    "checks": "{} checks",
-    "samples": "{} samples",
-    "rounds_set_aside": "{} rounds set aside for drift",
-}
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -83,9 +68,10 @@ def report(table: Table, source: str = "") -> Group:
     )
 
 
-def brief(table: Table) -> Group:
-    """The changes and the gains, for the end of a tune."""
-    hint: list[RenderableType] = ["", plain("Write the table as C with `gatetune export --format header -o gates.h`.")]
+def brief(table: Table, db: str | None = None) -> Group:
+    """The changes and the gains, for the end of a tune. `db` is the tune's `--db`, with any password hidden."""
+    command = shlex.join(["gatetune", "export", "--format", "header", *(["--db", db] if db else []), "-o", "gates.h"])
+    hint: list[RenderableType] = ["", plain("Write the table as C with:"), plain(command)]
     return Group(
         *_heading(table, ""),
         *_gates(table, len(table.rules) > 24),
@@ -107,19 +93,13 @@ def verification(table: Table) -> Group:
     )
 
 
-def describe_conditions(table: Table) -> list[str]:
-    parts = [_CONDITIONS.get(name, name + " {}").replace("{}", str(value)) for name, value in table.conditions.items()]
-    return parts + ([f"noise floor {table.noise_floor:.2%}"] if table.noise_floor is not None else [])
-
-
 def _heading(table: Table, source: str) -> Iterator[Text]:
     driver = f", driver {table.driver}" if table.driver else ""
     yield plain(f"{table.device} ({table.arch}{driver})", "bold")
     kernels = " ".join(filter(None, [table.kernels, table.revision]))
     yield plain(f"Kernels: {', '.join(filter(None, [kernels, table.compiler]))}")
     yield plain(f"Origin: {' '.join(filter(None, [table.origin, table.date]))}{f', from {source}' if source else ''}")
-    if conditions := describe_conditions(table):
-        yield plain(f"Conditions: {', '.join(conditions)}")
+    yield from (plain(f"{title}: {line}") for title, line in describe_conditions(table).items())
     yield from map(plain, table.notes)
 
 
@@ -183,7 +163,7 @@ def _problems(table: Table, most: int | None = None) -> Iterator[Group]:
         if more := len(table.failures) - len(lines):
             lines.append(plain(f"and {more} more, which `gatetune report` lists"))
         yield section("Arms that failed, and so could not win", *lines)
-    elif table.origin == "measured" and not table.switches:
+    elif table.origin == "measured" and not table.switches and table.gains:
         yield Group("", plain("Every arm that ran passed its numerical check."))
     if table.skipped:
         yield section("Skipped", *(plain(f"{gate}: {why}") for gate, why in table.skipped.items()))

@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from itertools import permutations
@@ -91,7 +92,9 @@ def _parse(expression: str) -> _Parsed:
         raise ExpressionError(f"the expression is over {MAX_LENGTH} characters; move parts of it to [derived]")
     names: set[str] = set()
     try:
-        tree = ast.parse(" ".join(expression.split()), mode="eval").body
+        # Python would only warn of some slips, such as `1if`, on stderr.
+        with warnings.catch_warnings(action="error"):
+            tree = ast.parse(" ".join(expression.split()), mode="eval").body
         return _Parsed(tree, _closure(tree, names), frozenset(names))
     except ExpressionError:
         raise
@@ -108,7 +111,7 @@ def _closure(node: ast.expr, used: set[str]) -> _Closure:
         return lambda names: _bounded(function(*[part(names) for part in parts]))
 
     match node:
-        case ast.Constant(value=bool() | int() | str() as constant):
+        case ast.Constant(value=bool() | int() | str() as constant) if str(constant).isprintable():
             return lambda _: _bounded(constant)
         case ast.Name(id=name) if name in _CONSTANTS:
             return lambda _: _CONSTANTS[name]

@@ -1,5 +1,6 @@
 """Our dataclasses to and from plain data, with a one-line error for whatever does not fit."""
 
+import re
 import tomllib
 from collections.abc import Callable
 from functools import cache
@@ -7,16 +8,36 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
 
 from search_spaces.errors import InputError
+from search_spaces.files import read_text
 
 T = TypeVar("T")
 
 PACKAGE = Path(__file__).parent
-MAX_TOML_BYTES = 4 << 20
+MAX_TOML_BYTES = 1 << 20
+MAX_TOML_DEPTH = 16
 
+# tomllib's time and memory grow with the square of a key's parts.
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+){{{4 * MAX_TOML_DEPTH}}}""")
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+@cache
+def validator(kind: Any) -> SchemaValidator:
+    """It leaves a collection at its first bad entry. An error for each of millions would fill the memory."""
+
+    def failing_fast(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return list(map(failing_fast, schema))
+        if not isinstance(schema, dict):
+            return schema
+        parts = {key: each if key == "default" else failing_fast(each) for key, each in schema.items()}
+        return parts | {"fail_fast": True} if schema.get("type") in ("list", "tuple", "dict") else parts
+
+    return SchemaValidator(failing_fast(_adapter(kind).core_schema))
 
 
 def to_data(value: object) -> Any:
@@ -25,24 +46,39 @@ def to_data(value: object) -> Any:
 
 def from_data(kind: type[T], data: object, origin: str, remedy: str = "correct it") -> T:
     try:
-        value: T = _adapter(kind).validate_python(data)
+        value: T = validator(kind).validate_python(data)
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"]) or "top level"
-        raise InputError(f"{origin}: {key}: {first['msg']}; {remedy}") from None
+        raise InputError(f"{origin}: {key}: {first['msg'].removeprefix('Value error, ')}; {remedy}") from None
     return value
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_TOML_BYTES:
-            raise InputError(f"{path} is over {MAX_TOML_BYTES >> 20} MiB; name the TOML file itself")
-        raw = path.read_bytes()
-        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+        text = read_text(path, MAX_TOML_BYTES)
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        data = tomllib.loads(text)
+        _check_values(data, path, ())
+    except RecursionError:
+        raise InputError(f"{path} is nested over {MAX_TOML_DEPTH} deep; check that it is the right file") from None
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}; correct it") from None
+    return data
+
+
+def _check_values(value: object, path: Path, keys: tuple[object, ...]) -> None:
+    """Refuse what tomllib lets through and no compiler, command line or database would take."""
+    if len(keys) > MAX_TOML_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_values(each, path, (*keys, key))
+    elif isinstance(value, int) and value.bit_length() > 63:
+        raise InputError(f"{path}: {'.'.join(map(str, keys))}: it needs more than 64 bits; give a smaller number")
+    elif isinstance(value, str) and "\0" in value:
+        raise InputError(f"{path}: {'.'.join(map(str, keys))}: it holds a NUL character; remove that")
 
 
 @cache

@@ -3,6 +3,7 @@
 The `gguf` package's reader maps every tensor and decodes the vocabulary, so it is slow and needs the whole file.
 """
 
+import os
 import re
 import struct
 from dataclasses import dataclass
@@ -10,11 +11,14 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from search_spaces.errors import InputError
+from search_spaces.files import opened
 from search_spaces.weight_types import WEIGHT_TYPES
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_ENTRIES = 1 << 16
-MAX_ARRAY_ITEMS = 1 << 23
+# Strings and arrays in all of a header's arrays together. A vocabulary and its merges have under a million.
+MAX_ARRAY_ITEMS = 1 << 22
+MAX_NAME_BYTES = 1 << 10
 MAX_DIMENSION = 1 << 24
 MAX_NESTING = 4
 
@@ -49,10 +53,8 @@ def read_header(path: Path) -> Header:
     header = Header({}, [])
     for part in parts_of(path):
         try:
-            with part.open("rb") as file:
+            with opened(part) as file:
                 _Reader(file).read_into(header)
-        except OSError as error:
-            raise InputError(f"cannot read {part}: {error.strerror}; check the path") from None
         except ValueError as error:
             raise InputError(f"{part} is not a usable GGUF file: {error}; download or convert it again") from None
     return header
@@ -61,7 +63,9 @@ def read_header(path: Path) -> Header:
 class _Reader:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._left = MAX_HEADER_BYTES
+        self._size = os.fstat(file.fileno()).st_size
+        self._at = 0
+        self._items_left = MAX_ARRAY_ITEMS
 
     def read_into(self, header: Header) -> None:
         if self._bytes(4) != b"GGUF":
@@ -89,19 +93,23 @@ class _Reader:
         if kind in _SCALARS:
             return self._number(_SCALARS[kind])
         if kind == _STRING:
-            return self._bytes(self._number("Q"))
+            self._skip(self._number("Q"))
+            return None
         if kind != _ARRAY or depth == MAX_NESTING:
             raise ValueError("a value has an unknown type or is nested too deeply")
-        item, count = self._number("I"), self._count("Q", MAX_ARRAY_ITEMS)
+        item, count = self._number("I"), self._number("Q")
         if item in _SCALARS:
-            self._bytes(count * struct.calcsize(_SCALARS[item]))
+            self._skip(count * struct.calcsize(_SCALARS[item]))
         else:
+            self._items_left -= count
+            if self._items_left < 0:
+                raise ValueError(f"its arrays declare over {MAX_ARRAY_ITEMS} strings and arrays")
             for _ in range(count):
                 self._value(item, depth + 1)
         return None
 
     def _text(self) -> str:
-        return self._bytes(self._number("Q")).decode(errors="replace")
+        return self._bytes(self._count("Q", MAX_NAME_BYTES)).decode(errors="replace")
 
     def _count(self, code: str, limit: int) -> int:
         if (count := self._number(code)) > limit:
@@ -113,10 +121,16 @@ class _Reader:
         return number
 
     def _bytes(self, size: int) -> bytes:
-        self._left -= size
-        if self._left < 0:
-            raise ValueError(f"its header is over {MAX_HEADER_BYTES >> 20} MiB")
-        data = self._file.read(size)
-        if len(data) < size:
+        self._advance(size)
+        return self._file.read(size)
+
+    def _skip(self, size: int) -> None:
+        self._advance(size)
+        self._file.seek(self._at)
+
+    def _advance(self, size: int) -> None:
+        self._at += size
+        if self._at > self._size:
             raise ValueError("its header is cut short")
-        return data
+        if self._at > MAX_HEADER_BYTES:
+            raise ValueError(f"its header is over {MAX_HEADER_BYTES >> 20} MiB")

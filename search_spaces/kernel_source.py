@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from search_spaces.errors import InputError
+from search_spaces.files import is_file, read_text
 
 MAX_SOURCE_BYTES = 16 << 20
 MAX_INCLUDES = 1000
@@ -20,12 +21,10 @@ def expanded(path: Path) -> str:
     sizes: list[int] = []
 
     def add(file: Path, within: tuple[Path, ...]) -> None:
-        sizes.append(file.stat().st_size)
+        text = read_text(file, MAX_SOURCE_BYTES, "replace").replace("\r\n", "\n")
+        sizes.append(len(text))
         if sum(sizes) > MAX_SOURCE_BYTES or len(sizes) > MAX_INCLUDES or len(within) > 100:
             raise InputError(f"{path} is over {MAX_SOURCE_BYTES >> 20} MiB or includes too many files; trim it")
-        raw = file.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-        text = text.replace("\r\n", "\n")
         code = _COMMENT.sub(lambda found: _blank(found[0]) if found[0][0] == "/" else found[0], text)
         name = re.sub(r"[^\w.-]", "_", file.name, flags=re.ASCII)
         # A guard, and not a record of what has been seen, since only the compiler knows which `#if` holds.
@@ -34,7 +33,8 @@ def expanded(path: Path) -> str:
         lines.append(f'#line 1 "{name}"')
         for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True), 1):
             include, pragma = _INCLUDE.match(bare), _ONCE.match(bare)
-            if include and (other := (file.parent / include[1]).resolve()).is_file():
+            if include and is_file(file.parent / include[1]):
+                other = (file.parent / include[1]).resolve()
                 lines.append(line[: bare.index("#")])
                 if other not in within:
                     add(other, (*within, other))
@@ -47,10 +47,7 @@ def expanded(path: Path) -> str:
         lines.extend(["#endif"] if guard else [])
 
     once: dict[Path, int] = {}
-    try:
-        add(path.resolve(), (path.resolve(),))
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}; check the file") from None
+    add(path.resolve(), (path.resolve(),))
     return "\n".join(lines) + "\n"
 
 

@@ -1,5 +1,6 @@
 """Models as the ops that they run per token: from the catalogue, or from a GGUF file's header."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -79,15 +80,17 @@ def load_model(name: str) -> Model:
     for known, dimensions in catalogue().items():
         if known.lower() == name.lower():
             return Model(known, _count_ops(dimensions.matrices(_ANY), dimensions.used), dimensions=dimensions)
-    path = Path(name).expanduser()
-    if not path.exists() and path.suffix.lower() != ".gguf":
+    # Path's own methods raise on an unknown user or a name that is too long.
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    if not os.path.lexists(path) and path.suffix.lower() != ".gguf":
         raise InputError(f"no model is called {name!r}; give a .gguf file or one of {', '.join(catalogue())}")
     header = read_header(path)
     used = next((value for key, value in header.integers.items() if key.endswith(".expert_used_count")), 0)
     ops = _count_ops(header.tensors, used)
     if not ops:
         raise InputError(f"{path} holds no language model's weight matrices; give the model's own GGUF file")
-    return Model(path.name, ops, path=path)
+    # A file's name need not be valid Unicode, but a database's text must be.
+    return Model(path.name.encode(errors="replace").decode(), ops, path=path)
 
 
 def _count_ops(tensors: Iterable[Tensor], used: int) -> dict[Case, int]:

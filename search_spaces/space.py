@@ -14,6 +14,7 @@ Axis = Literal["batch", "rows", "cols", "experts"]
 AXES: tuple[Axis, ...] = ("batch", "rows", "cols", "experts")
 Range = tuple[int | None, int | None]
 When = dict[Axis, Range]
+MAX_KNOB_OPTIONS = 100_000
 
 
 def holds(when: When, case: Case) -> bool:
@@ -135,6 +136,8 @@ class Space:
     skipped: dict[str, str] = field(default_factory=dict)
     # For whole models: the switches that the gates stand for. Their runs are slow, so they are tried one at a time.
     switches: tuple[Switch, ...] = ()
+    # Every type that a search space file declares, tuned or not.
+    types: tuple[str, ...] = ()
 
     @cached_property
     def by_name(self) -> dict[str, Gate]:

@@ -1,26 +1,28 @@
 """The mistakes in a search space file that show without working out any case: each with its key and remedy."""
 
 import keyword
-import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from math import prod
 from pathlib import Path
 
+from search_spaces.c_names import c_name, fits_int, is_gate_name, is_identifier
 from search_spaces.expression import RESERVED, ExpressionError, compared_texts, names_in
+from search_spaces.files import is_file
+from search_spaces.space import MAX_KNOB_OPTIONS
 from search_spaces.space_keys import APIS, Contents, GateEntry
 from search_spaces.work import Arm, Case, Value
 
 Problems = Iterator[tuple[str, str]]
 
-MAX_KNOB_OPTIONS = 100_000
+MAX_CASES = 100_000
 _DEVICE = ("api", "gpu")
 # A table of other kernels must never pass for one of llama.cpp's.
 _OTHER_KERNELS = ("llama.cpp", "llama-bench")
 
 
 def problems(contents: Contents, folder: Path) -> Problems:
-    if contents.name in _OTHER_KERNELS:
+    if contents.name.partition(",")[0] in _OTHER_KERNELS:
         yield "name", f"{contents.name!r} is taken; choose another name"
     yield from _of_names(contents)
     for index, gate in enumerate(contents.gates):
@@ -43,7 +45,7 @@ def problems(contents: Contents, folder: Path) -> Problems:
             if kind == "local" and "cuda" in launch.sources:
                 yield f"launches.{index}.args.{at}", "CUDA has no local arguments; use `shared_bytes`, or a .cl source"
     for key, name in files.items():
-        if "\0" in name or not (folder / name).is_file():
+        if not is_file(folder / name):
             yield key, f"there is no file {folder / name}; paths are relative to the search space file"
 
 
@@ -52,7 +54,8 @@ def _of_names(contents: Contents) -> Problems:
     named = [(f"buffers.{name}", name) for name in contents.buffers]
     named += [(f"gates.{index}.name", gate.name) for index, gate in enumerate(contents.gates)]
     for key, name in named + [(f"derived.{name}", name) for name in contents.derived]:
-        if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name) or name in taken:
+        is_allowed = is_gate_name if key.startswith("gates") else is_identifier
+        if not is_allowed(name) or keyword.iskeyword(name) or name in taken:
             yield key, f"{name!r} is taken or is no C identifier; choose another name"
         taken.add(name)
 
@@ -61,9 +64,9 @@ def _of_gate(gate: GateEntry, contents: Contents) -> Problems:
     kinds = {type(value) for value in (*gate.values, gate.shipped)}
     if gate.shipped not in gate.values or len(kinds) > 1 or len(set(gate.values)) < len(gate.values):
         yield ".values", "they must be distinct and of one type, and include `shipped`; correct them"
-    if any(type(value) is int and not -(1 << 31) < value < 1 << 31 for value in gate.values):
+    if not all(map(fits_int, gate.values)):
         yield ".values", "a header returns them as int; keep them under 2^31"
-    if kinds == {str} and len({_in_header(str(value)) for value in gate.values}) < len(gate.values):
+    if kinds == {str} and len({c_name(str(value)) for value in gate.values}) < len(gate.values):
         yield ".values", "two of them would have one name in a header; make their letters or digits differ"
     if gate.plain is not None and gate.plain not in gate.values:
         yield ".plain", "it is not among `values`; correct it"
@@ -80,10 +83,6 @@ def _of_gate(gate: GateEntry, contents: Contents) -> Problems:
             yield f".{key}", f"it differs from that of {knob[0].name}, in the same knob; make them equal"
     if prod(len(each.values) for each in knob) > MAX_KNOB_OPTIONS:
         yield ".knob", f"its gates have over {MAX_KNOB_OPTIONS} combinations; split it, or give fewer values"
-
-
-def _in_header(text: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"[A-Z0-9]+", text.upper()))
 
 
 def _of_routes(contents: Contents) -> Problems:
@@ -105,8 +104,11 @@ def _of_routes(contents: Contents) -> Problems:
 def _of_cases(contents: Contents) -> Problems:
     ops = list(dict.fromkeys(case.op for case in contents.cases))
     types = list(dict.fromkeys(name for case in contents.cases for name in case.types or contents.types))
-    if len({name.upper() for name in types}) < len(types):
-        yield "types", "two of them differ only in letter case; rename one"
+    if len(set(map(c_name, types))) < len(types):
+        yield "types", "two of them would have one name in a header; make their letters or digits differ"
+    for key, cases in (("cases", contents.cases), ("ragged", contents.ragged)):
+        if sum(len(c.types or contents.types) * len(c.batches or contents.batches) for c in cases) > MAX_CASES:
+            yield key, f"in all their types and batches they are over {MAX_CASES}; give fewer"
     yield from _unknown("default_types", "type", contents.default_types or (), types)
     for index, case in enumerate(contents.ragged):
         yield from _unknown(f"ragged.{index}.op", "op", [case.op], ops)

@@ -99,6 +99,7 @@ class SpaceFile:
             generic=tuple(Setting(gate=each.name, value=each.shipped) for each in entries),
             fixed=tuple(each.name for each in idle),
             skipped={each.name: f"it is tuned only when {each.when}" for each in idle},
+            types=tuple(self.types),
         )
 
     @cached_property

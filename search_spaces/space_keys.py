@@ -6,16 +6,16 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, StrictFloat
 
 from search_spaces.space import Gate, Route
-from search_spaces.switches import STRICT, Name
-from search_spaces.work import Value
+from search_spaces.switches import STRICT, Count, Name
+from search_spaces.work import MAX_PER_STEP, MIN_PER_STEP, Value
 
 Api = Literal["cuda", "opencl"]
 APIS: tuple[Api, ...] = ("cuda", "opencl")
 Number = Literal["int32", "uint32", "int64", "uint64", "float32", "float64"]
 DType = Number | Literal["int8", "uint8", "int16", "uint16", "float16"]
 
-_Count = Annotated[int, Field(ge=0, lt=1 << 31)]
-_Batches = Annotated[tuple[Annotated[int, Field(gt=0, lt=1 << 31)], ...], Field(min_length=1, max_length=256)]
+_Size = Annotated[int, Field(ge=0, lt=1 << 31)]
+_Batches = Annotated[tuple[Count, ...], Field(min_length=1, max_length=256)]
 _Types = Annotated[tuple[Name, ...], Field(min_length=1, max_length=64)]
 _Sizes = Annotated[tuple[Value, ...], Field(min_length=1, max_length=3)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -91,11 +91,11 @@ class CaseEntry:
     when: Value = True
     model: str = "workload"
     op: str = "op"
-    rows: _Count = 0
-    cols: _Count = 0
-    experts: _Count = 0
-    used: _Count = 0
-    count: _Positive = 1
+    rows: _Size = 0
+    cols: _Size = 0
+    experts: _Size = 0
+    used: _Size = 0
+    count: Annotated[float, Field(ge=MIN_PER_STEP, le=MAX_PER_STEP)] = 1
     types: _Types | None = None
     batches: _Batches | None = None
 

@@ -6,10 +6,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from search_spaces.errors import InputError
-from search_spaces.formats import read_toml
+from search_spaces.formats import read_toml, validator
 from search_spaces.space_keys import BufferEntry, CaseEntry, Contents, GateEntry, LaunchEntry, RouteEntry
 
 _TABLES: dict[str, type[Any]] = {
@@ -33,7 +33,8 @@ _IN_TOML_WORDS = {
 def read_contents(path: Path) -> Contents:
     data = read_toml(path)
     try:
-        return TypeAdapter(Contents).validate_python(data)
+        contents: Contents = validator(Contents).validate_python(data)
+        return contents
     except ValidationError as failure:
         errors = failure.errors()
     # A misspelt key also makes the right one missing, which would say less.

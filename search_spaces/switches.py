@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Annotated, ClassVar
 
-from pydantic import ConfigDict, Field, PositiveInt
+from pydantic import ConfigDict, Field
 
+from search_spaces.c_names import are_of_one_kind, is_gate_name
 from search_spaces.work import Value, show
 
 # The `kernels` of a table of switches, and the one type under which they are decided together.
@@ -13,6 +15,7 @@ KERNELS = "llama-bench"
 MODEL_TYPE = "model"
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Count = Annotated[int, Field(gt=0, lt=1 << 31)]
 STRICT = ConfigDict(extra="forbid")
 
 
@@ -23,7 +26,7 @@ class SwitchArm:
     __pydantic_config__: ClassVar = STRICT
     value: Value
     # Row counts, rising, each with the value that holds up to it. `value` holds above them.
-    up_to: tuple[tuple[PositiveInt, Value], ...] = ()
+    up_to: Annotated[tuple[tuple[Count, Value], ...], Field(max_length=64)] = ()
     env: dict[Name, str] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
     binary: str | None = None
@@ -44,7 +47,7 @@ class Needs:
     # A matrix of the switch's type, in one of these ops and this range of rows.
     ops: tuple[str, ...] = ()
     rows: tuple[int, int] = (1, 1 << 31)
-    rows_step: PositiveInt = 1
+    rows_step: Count = 1
     least_cols: int = 1
     devices: int = 0
     partial_offload: bool = False
@@ -59,14 +62,28 @@ class Switch:
     # As llama-bench names it. The switch is left out of builds with no such backend.
     backend: str | None = None
     # The first is the shipped one, unless a device's profile says otherwise.
-    arms: Annotated[tuple[SwitchArm, ...], Field(min_length=2)]
+    arms: Annotated[tuple[SwitchArm, ...], Field(min_length=2, max_length=64)]
     # The batches to time it at; 1 is token generation. With `only_there` it is known to change no other.
-    batches: tuple[PositiveInt, ...] = (1,)
+    batches: Annotated[tuple[Count, ...], Field(min_length=1, max_length=256)] = (1,)
     only_there: bool = False
     needs: Needs = Needs()
     older_names: dict[Name, Name] = field(default_factory=dict)
     # Other kernels take its cases on a device whose name holds the first text, if the build holds the second.
     masked: tuple[tuple[str, str, str], ...] = ()
+
+    def __post_init__(self) -> None:
+        if not is_gate_name(self.gate):
+            raise ValueError(f"a header has its own use for the name {self.gate!r}")
+        if len({arm.label for arm in self.arms}) < len(self.arms) or not are_of_one_kind(self.values):
+            raise ValueError("the values must differ and be of one type, with numbers under 2^31")
+        if any(low >= high for arm in self.arms for (low, _), (high, _) in pairwise(arm.up_to)):
+            raise ValueError("the row counts in `up_to` must rise")
+        if any("\0" in text for arm in self.arms for text in (*arm.env.values(), *arm.flags)):
+            raise ValueError("no variable or flag can hold a NUL character")
+
+    @property
+    def values(self) -> list[Value]:
+        return [value for arm in self.arms for value in (arm.value, *(each for _, each in arm.up_to))]
 
     @property
     def name(self) -> str:
@@ -89,4 +106,4 @@ class Switch:
 @dataclass(frozen=True, kw_only=True)
 class SwitchFile:
     __pydantic_config__: ClassVar = STRICT
-    switches: tuple[Switch, ...]
+    switches: Annotated[tuple[Switch, ...], Field(max_length=256)]

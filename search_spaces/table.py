@@ -83,6 +83,7 @@ class Table(Subject):
     shipped: tuple[Setting, ...] = ()
     generic: tuple[Setting, ...] = ()
     switches: tuple[Switch, ...] = ()
+    types: tuple[str, ...] = ()
     gains: tuple[Gain, ...] = ()
     crossovers: tuple[Crossover, ...] = ()
     failures: tuple[Failure, ...] = ()
@@ -116,7 +117,13 @@ def describe_when(when: When) -> str:
     parts = []
     for axis, (low, high) in when.items():
         span = (
-            f"{low}+" if high is None else f"<={high}" if low is None else f"{low}" if low == high else f"{low}-{high}"
+            f"{low or 0}+"
+            if high is None
+            else f"<={high}"
+            if low is None
+            else f"{low}"
+            if low == high
+            else f"{low}-{high}"
         )
         parts.append(f"{axis} {span}")
     return ", ".join(parts)

@@ -13,6 +13,7 @@ ROUTER_OP = "topk"
 ROUTER_TYPE = "F32"
 # The `quant` of a model whose tensors have several types.
 MIXED = "mixed"
+MIN_PER_STEP, MAX_PER_STEP = 1e-9, 1e9
 
 
 class Case(NamedTuple):

@@ -13,6 +13,7 @@ from kernels.llama.patch import confirm_states, patched_files, unified_diff
 from kernels.llama.shipped import read_gates
 from kernels.llama.source import Tree
 from kernels.llama.toolkit import find_program
+from reports.text import counted, printable
 from search_spaces.errors import GatetuneError, InputError
 from search_spaces.profiles import adreno_generation, llama_opencl_space, unmeasured_cards
 from search_spaces.switches import KERNELS as SWITCH_KERNELS
@@ -48,7 +49,7 @@ def patch(found: Sequence[Found], open_tree: Callable[[], Tree], force: bool, li
     files = _cuda_files(cards, tree, force, listener) | _opencl_files(adrenos, tree, force, listener)
     if not files:
         raise GatetuneError("there is nothing to patch: no rule differs from this tree; `gatetune report` says why")
-    summaries = [" ".join(_summary(table).split()) for table in (*cards, *adrenos) if table.changed]
+    summaries = [printable(_summary(table)) for table in (*cards, *adrenos) if table.changed]
     for summary in summaries:
         listener.say(summary)
     return "\n".join([*summaries, "", unified_diff(tree, files)]).encode("utf-8", "surrogateescape")
@@ -121,10 +122,12 @@ def _other_kernels(table: Table, tree: Tree, other_remedy: str) -> InputError:
 
 
 def _summary(table: Table) -> str:
+    """It opens with our own words, so that no name can make it a line of the diff."""
     verified = sum(rule.verified for rule in table.changed)
     others = [*unmeasured_cards(table.arch, table.device), f"any other {table.arch} card"]
+    unmeasured = ", ".join(others) if table.arch.startswith("sm_") else "this device under any other driver"
     return (
-        f"{table.arch} gates from {table.device}, llama.cpp {table.revision}, {table.date}: {verified} rules verified, "
-        f"{len(table.changed) - verified} kernel-only. Affected but not measured: "
-        f"{', '.join(others) if table.arch.startswith('sm_') else 'this device under any other driver'}."
+        f"Gates for {table.arch} from {table.device}, llama.cpp {table.revision}, {table.date}: "
+        f"{counted(verified, 'rule')} verified, {len(table.changed) - verified} kernel-only. "
+        f"Affected but not measured: {unmeasured}."
     )

@@ -10,6 +10,7 @@ from kernels.adreno import sites
 from kernels.adreno.sites import BACKEND, SWITCHES, Switch
 from kernels.llama import cpp
 from kernels.llama.source import Tree
+from search_spaces.c_names import c_string
 from search_spaces.errors import InputError
 from search_spaces.space import c_condition
 from search_spaces.table import Rule, Table
@@ -68,10 +69,7 @@ def _check(table: Table) -> None:
 
 
 def _is_device(device: str) -> str:
-    """A C++ test for the device. Any byte that could mean something there is written in octal."""
-    plain = re.compile(rb"[A-Za-z0-9 ()+,.:_-]")
-    name = "".join(chr(b) if plain.match(bytes([b])) else f"\\{b:03o}" for b in device.encode(errors="replace"))
-    return f'backend_ctx->device_name == "{name}"'
+    return f"backend_ctx->device_name == {c_string(device)}"
 
 
 def _own_block(function: cpp.Function, test: str) -> re.Match[str] | None:

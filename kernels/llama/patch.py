@@ -7,15 +7,19 @@ from dataclasses import dataclass
 
 from kernels.llama import cpp, sites
 from kernels.llama.cpp import Function
+from kernels.llama.shipped import llama_cuda_space
 from kernels.llama.sites import FEW, MAIN, MMVQ, Site
 from kernels.llama.source import Tree
 from kernels.llama.toolkit import compute_capability
-from search_spaces.errors import GatetuneError
+from search_spaces.errors import GatetuneError, InputError
 from search_spaces.space import Setting, c_condition, look_up
-from search_spaces.table import Rule, Table
+from search_spaces.table import Rule, Table, describe_when
+from search_spaces.weight_types import WEIGHT_TYPES
 from search_spaces.work import Case, show
 
 _GEOMETRY = ("mmvq_nwarps", "mmvq_rows_per_block")
+# Far above any batch that these gates tell apart.
+_MAX_BATCH = 4096
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ def patched_files(tree: Tree, tables: Sequence[Table]) -> dict[str, str]:
     files = {path: tree.read(path) for path in (MMVQ, FEW, MAIN)}
     absent = sites.absent_gates(tree)
     for table in tables:
+        _check(table)
         cc = compute_capability(table.arch)
         macro = re.search(rf"^#define (GGML_CUDA_CC_\w+) +{cc}\b", tree.read(sites.COMMON), re.MULTILINE)
         block = _Block(table, macro[1] if macro else str(cc), f"// tuned on {_card_name(table.device)}")
@@ -57,6 +62,22 @@ def patched_files(tree: Tree, tables: Sequence[Table]) -> dict[str, str]:
             if gates[0] not in absent and (rules := block.rules(*gates)):
                 files[path] = write(files[path], block, rules)
     return {path: text for path, text in files.items() if text != tree.read(path)}
+
+
+def _check(table: Table) -> None:
+    """Refuse a rule that the source cannot state. Types and values go into it as they are, and may be from a bundle."""
+    gates = llama_cuda_space().by_name
+    for rule in (rule for rule in table.changed if rule.gate in gates):
+        gate, (low, high) = gates[rule.gate], rule.when.get("batch", (1, 1))
+        if rule.type not in WEIGHT_TYPES:
+            problem = f"for {rule.type!r}"
+        elif rule.value not in gate.values or type(rule.value) is not type(gate.values[0]):
+            problem = f"of {rule.value!r}"
+        elif not set(gate.per) <= set(rule.when) <= set(gate.axes) or max(low or 1, high or 1) > _MAX_BATCH:
+            problem = f"for {describe_when(rule.when) or 'every batch'}"
+        else:
+            continue
+        raise InputError(f"llama.cpp's CUDA backend has no {rule.gate} {problem}; tune {table.device!r} again")
 
 
 def unified_diff(tree: Tree, files: Mapping[str, str]) -> str:

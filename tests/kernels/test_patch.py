@@ -10,14 +10,18 @@ import pytest
 
 import tuner
 from kernels.llama import sites
-from kernels.llama.cpp import SiteError
+from kernels.llama.cpp import SiteError, code_only
 from kernels.llama.patch import confirm_states, patched_files, unified_diff
 from kernels.llama.shipped import llama_cuda_space, read_gates
 from kernels.llama.source import CUDA, PINNED, Tree, release_tree
 from search_spaces.errors import GatetuneError, InputError
 from search_spaces.space import look_up
 from search_spaces.work import Case
+from tests.stand_ins.damage import ODD
 from tests.stand_ins.tables import changed, cuda_table, every_gate
+from tuner.patching import patch
+from tuner.progress import Listener
+from tuner.results import Found
 
 pytestmark = pytest.mark.slow
 
@@ -147,3 +151,30 @@ def test_a_patch_that_would_not_state_its_table_is_caught():
     short = patched_files(tree, [replace(table, rules=table.rules[1:])])
     with pytest.raises(GatetuneError, match="would not give mmvq_max_batch = 3 for Q2_K"):
         confirm_states(table, read_gates(tree, "sm_90", short))
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (changed("mmvq_max_batch", "Q4_K: f(); case 99", 3, 8), "for 'Q4_K: f"),
+        (changed("mmvq_max_batch", "Q4_K", "f()", 8), "of 'f"),
+        (changed("mmvq_prefetch", "Q4_K", 1, False), "of 1"),
+        (changed("mmvq_max_batch", "Q4_K", 3, 8, rows=(1, 2)), "for rows 1-2"),
+        (changed("mmvq_nwarps", "Q4_K", 2, 4), "for every batch"),
+        (changed("mmvq_nwarps", "Q4_K", 2, 4, batch=(1, 1 << 30)), "for batch 1-"),
+    ],
+)
+def test_a_rule_that_the_source_could_not_state_is_not_written_into_it(rule, message):
+    with pytest.raises(InputError, match=f"CUDA backend has no {rule.gate} {message}"):
+        patched_files(release_tree(PINNED, print), [cuda_table([rule])])
+
+
+def test_odd_names_stay_in_comments_and_add_nothing_to_the_diff(tmp_path):
+    tree, planted = copy_of(PINNED, tmp_path), "\n--- /dev/null\n+++ b/planted\n@@ -0,0 +1 @@\n+x\n"
+    table = replace(every_gate(device=ODD + planted), revision=planted, date="\ud800")
+    diff = patch([Found(table, "", None)], lambda: tree, True, Listener())
+    apply(tree, diff)
+    assert not (tmp_path / "planted").exists() and b"\x1b" not in diff
+    original, plain = release_tree(PINNED, print), every_gate()
+    for path, text in patched_files(original, [plain]).items():
+        assert code_only(tree.read(path)).split() == code_only(text).split()

@@ -88,7 +88,7 @@ def test_a_sweep_is_decided_on_its_repetitions_keeps_no_folder_and_moves_as_a_bu
     (rule,) = tuner.load_table(db=db).rules
     assert (rule.value, rule.verdict) == (5, "changed")
     assert rule.interval[0] < 1.3 < rule.interval[1]
-    assert not any(b"private" in path.read_bytes() for path in tmp_path.glob("imports.db*"))
+    assert not any(b"private" in path.read_bytes() for path in tmp_path.glob("imports.db*") if path.is_file())
     (tmp_path / "moved").write_bytes(tuner.export(format="bundle", db=db))
     import_files([tmp_path / "moved"], db=tmp_path / "other.db")
     assert tuner.load_table(db=tmp_path / "other.db").rules == (rule,)

@@ -1,6 +1,5 @@
 """Text and numbers from a row's cells, with a point or a comma as the decimal mark."""
 
-import math
 import re
 from collections.abc import Sequence
 
@@ -34,7 +33,7 @@ def positive(row: Row, name: str, text: str, mark: str | None = ".") -> float:
     for each, form in _FORMS.items():
         if form.fullmatch(digits) and re.match(r"[.,]?\d", digits) and (each == mark or not is_ambiguous):
             value = float(digits.replace("," if each == "." else ".", "").replace(",", "."))
-            if 1e-6 < value < 1e15 and math.isfinite(value):
+            if 1e-6 < value < 1e15:
                 return value
     raise InputError(f"line {row.line}: {name} is {text!r}; write a number above 0, or remove the row")
 

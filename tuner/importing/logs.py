@@ -3,6 +3,10 @@
 import re
 from typing import NamedTuple
 
+from tuner.importing.rows import one_line
+
+# Only the start of a longer line is looked at.
+_LOG_LINE = 500
 _DEVICES = (
     r"^\s*Device \d+: ([^,\n]+),",
     r"ggml_vulkan: \d+ = ([^|\n]+?)(?: \([^()]*\))? \|",
@@ -10,6 +14,7 @@ _DEVICES = (
     r"GPU name:\s+(.+)",
     r"^\|\s+\d+\s+((?:NVIDIA|Tesla) [^|.\n]+?)\s+(?:On|Off)\s+\|",
 )
+_DEVICE = re.compile("|".join(_DEVICES), re.IGNORECASE)
 _FALL_BACK = re.compile(
     r"platform IDs not available|no OpenCL platforms?\b|could(?: not|n't)? find any OpenCL|failed to initialize "
     r"(?:CUDA|ROCm)|no usable GPU found|ggml_vulkan: No devices found|no (?:CUDA|ROCm)-capable device",
@@ -25,12 +30,13 @@ class Log(NamedTuple):
 def logs_by_line(text: str) -> list[Log]:
     """What holds at each line, from line 1 on. A fall-back holds until a later run finds a device."""
     logs, now = [], Log()
-    for line in text.split("\n"):
-        names = (found[1] for pattern in _DEVICES if (found := re.search(pattern, line, re.IGNORECASE)))
+    for line in (line[:_LOG_LINE] for line in text.split("\n")):
+        names = (found[found.lastindex or 0] for found in _DEVICE.finditer(line))
         if _FALL_BACK.search(line):
             now = now._replace(fell_back=True)
-        elif name := " ".join(next(names, "").split()):
-            now = Log(f"{now.device}, {name}" if re.match(r"\s*Device [1-9]", line) and now.device else name)
+        elif name := one_line(next(names, "")):
+            is_further = re.match(r"\s*Device [1-9]", line) and now.device
+            now = Log(f"{now.device}, {name}"[:_LOG_LINE] if is_further else name)
         logs.append(now)
     # A log that was saved apart and added below holds for the results above it.
     first = next((log for log in logs if log != Log()), Log())

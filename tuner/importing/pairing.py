@@ -48,7 +48,13 @@ def pair_up(observations: Sequence[Observation]) -> tuple[list[Pair], list[str]]
             )
         else:
             whole[test] = speeds
-    pairs = [Pair(_label(test, list(whole)), test.quant, test.batch, speeds) for test, speeds in whole.items()]
+    shared: dict[tuple[str, tuple[str, str]], set[tuple[str, str]]] = {}
+    for test in whole:
+        shared.setdefault((test.model, test.arms), set(test.setup)).intersection_update(test.setup)
+    pairs = [
+        Pair(_label(test, shared[test.model, test.arms]), test.quant, test.batch, speeds)
+        for test, speeds in whole.items()
+    ]
     return pairs, [f"{count} of {len(observations)} results not used: {why}." for why, count in unused.items()]
 
 
@@ -60,8 +66,7 @@ def _why_unused(each: Observation) -> str:
     return each.unfit or (f"mmvq takes no batch above {MAX_VECTOR_BATCH}" if each.batch > MAX_VECTOR_BATCH else "")
 
 
-def _label(test: _Test, tests: Sequence[_Test]) -> str:
+def _label(test: _Test, shared: set[tuple[str, str]]) -> str:
     """The model's name, with whatever tells this setup from its others."""
-    others = [dict(each.setup) for each in tests if (each.model, each.arms) == (test.model, test.arms)]
-    differing = [(name, value) for name, value in test.setup if any(other.get(name) != value for other in others)]
+    differing = [each for each in test.setup if each not in shared]
     return " ".join([test.model, *(value if name == "test" else f"{name}={value}" for name, value in differing)])

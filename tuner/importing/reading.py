@@ -5,18 +5,31 @@ from tuner.importing import llama_bench, tidy
 from tuner.importing.cells import speeds
 from tuner.importing.logs import logs_by_line
 from tuner.importing.observations import Observation
-from tuner.importing.rows import read_rows
+from tuner.importing.rows import MAX_CELL_LENGTH, one_line, read_rows
 from tuner.importing.text import decode
+
+MAX_DEVICES = 256
+MAX_BATCH = 1 << 20
+# Slower or faster than these, a time would not fit a bundle's whole nanoseconds.
+SLOWEST, FASTEST = 1e-3, 1e8
 
 
 def read_observations(data: bytes, device: str | None, arm: str | None) -> list[Observation]:
-    text = decode(data)
+    text, device = decode(data), one_line(device or "")[:MAX_CELL_LENGTH] or None
     rows, logs = read_rows(text), logs_by_line(text)
     if device and len(named := {row.cells["device"].lower() for row in rows if row.cells.get("device")}) > 1:
         raise InputError(f"it holds {len(named)} devices, which --device would merge; leave that out")
-    return [
+    observations = [
         llama_bench.observe(row, speed, logs[row.line - 1], device)
         if row.cells.keys() & {"t_s", "avg_ts"}
         else tidy.observe(row, speed, device, arm)
         for row, speed in zip(rows, speeds(rows), strict=True)
     ]
+    for row, each in zip(rows, observations, strict=True):
+        if each.batch > MAX_BATCH:
+            raise InputError(f"line {row.line}: the batch is over {MAX_BATCH}; correct or remove it")
+        if not SLOWEST <= min(each.tokens_per_s) <= max(each.tokens_per_s) <= FASTEST:
+            raise InputError(f"line {row.line}: a speed is not from {SLOWEST} to {FASTEST:.0f} tokens/s; correct it")
+    if len({each.device for each in observations}) > MAX_DEVICES:
+        raise InputError(f"it names over {MAX_DEVICES} devices; split it")
+    return observations

@@ -6,18 +6,17 @@ import unicodedata
 from pathlib import Path
 
 from search_spaces.errors import InputError
+from search_spaces.files import opened
 
-MAX_BYTES = 64 << 20
+MAX_BYTES = 16 << 20
+MAX_LINES = 500_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 def read_bytes(path: Path) -> bytes:
     """The file's bytes, or one more than `MAX_BYTES` of them."""
-    try:
-        with path.open("rb") as file:
-            return file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+    with opened(path) as file:
+        return file.read(MAX_BYTES + 1)
 
 
 def decode(data: bytes) -> str:
@@ -29,8 +28,12 @@ def decode(data: bytes) -> str:
         text = data.decode("cp1252", "replace")
     if "\0" in text:
         raise InputError("it is not text; save it as CSV, or give llama-bench's own output")
-    text = unicodedata.normalize("NFKC", text)
-    return re.sub(r"\r+\n|\r", "\n", _COLOUR.sub("", text).replace("\ufeff", "").replace("\x1a", ""))
+    text = _COLOUR.sub("", text).replace("\ufeff", "").replace("\x1a", "")
+    if max(text.count("\n"), text.count("\r") // 2) > MAX_LINES:
+        raise InputError(f"it has over {MAX_LINES} lines; import only the results")
+    # In pieces, since normalizing a run of accents takes the square of its length.
+    text = re.sub(r"(?s).{1,256}[^\n]{0,256}", lambda piece: unicodedata.normalize("NFKC", piece[0]), text)
+    return re.sub(r"(?<!\r)\r++\n|\r", "\n", text)
 
 
 def _encoding(data: bytes) -> str:

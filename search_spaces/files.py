@@ -1,0 +1,40 @@
+"""Open the files that users name. A pipe or a device could keep a reader waiting, or never end, so none is opened."""
+
+import codecs
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from search_spaces.errors import InputError
+
+
+def is_file(path: Path) -> bool:
+    """False too for a name that the system refuses, on which `Path.is_file` raises."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """A regular file. A failure to read it, inside the block too, becomes an `InputError`."""
+    try:
+        mode = path.stat().st_mode
+        if stat.S_ISDIR(mode):
+            raise InputError(f"{path} is a folder; name a file in it")
+        if not stat.S_ISREG(mode):
+            raise InputError(f"{path} is a pipe or a device; save its content to a file and name that")
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def read_text(path: Path, max_bytes: int, errors: str = "strict") -> str:
+    """In UTF-8, or in UTF-16 if it has that mark."""
+    with opened(path) as file:
+        raw = file.read(max_bytes + 1)
+    if len(raw) > max_bytes:
+        raise InputError(f"{path} is over {max_bytes >> 20} MiB; check that it is the right file")
+    return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig", errors)

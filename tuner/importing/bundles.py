@@ -1,0 +1,29 @@
+"""A bundle's run, and the table that its samples give."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from db import bundle
+from search_spaces.errors import InputError
+from search_spaces.results import Recording
+from search_spaces.table import Table
+from tuner.deciding.decide import decide
+
+OTHER_RULES = "The bundle's own table had other rules; these follow from its samples."
+
+
+def read_bundle(path: Path) -> tuple[Recording, Table]:
+    """Of the bundle's own table only an import's notes are kept, since they tell of results that left no sample."""
+    stated, recording = bundle.read_table(path), bundle.read_recording(path)
+    try:
+        table = decide(recording)
+    except (ArithmeticError, LookupError, ValueError) as error:
+        # Deciding relies on more than can be checked beforehand, such as that each check names the route that ran.
+        raise InputError(f"{path} cannot be decided ({error!r}); {bundle.REMEDY}") from None
+    notes = [*(stated.notes if recording.origin == "imported" else ()), *table.notes]
+    notes += [OTHER_RULES] * (_changes(stated) != _changes(table))
+    return recording, replace(table, notes=tuple(dict.fromkeys(notes)))
+
+
+def _changes(table: Table) -> list[tuple[object, ...]]:
+    return [(rule.gate, rule.type, rule.when, rule.value) for rule in table.changed]
