@@ -1,4 +1,4 @@
-"""Stand-ins for pynvml and for the part of CuPy that lists cards."""
+"""Stand-ins for pynvml, and for the parts of CuPy and PyOpenCL that list cards."""
 
 import os
 from dataclasses import dataclass, field
@@ -78,4 +78,5 @@ def install_opencl(monkeypatch, *cards):
         )
         for card in cards
     ]  # fmt: skip
-    monkeypatch.setattr(devices, "opencl_handles", lambda: handles)
+    platform = SimpleNamespace(name="NVIDIA CUDA", version="OpenCL 3.0", get_devices=lambda: handles)
+    monkeypatch.setattr("pyopencl.get_platforms", lambda: [platform] if cards else [])

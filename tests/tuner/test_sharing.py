@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tuner
-from kernels import device_lock
+from kernels import device_lock, other_programs
 from kernels.other_programs import PAUSE_EVERY_S, Lookout, WatchedBench
 from search_spaces.errors import GatetuneError
 from tests.stand_ins.nvidia import Card, install_cupy, install_driver, install_opencl
@@ -114,8 +114,6 @@ class Watch:
 @pytest.fixture
 def worker(monkeypatch):
     """Starts a child, and gives its number. Children that earlier tests have left do not count."""
-    from kernels import other_programs
-
     children, earlier = other_programs._children, other_programs._children()
     monkeypatch.setattr(other_programs, "_children", lambda: children() - earlier)
     started = []
