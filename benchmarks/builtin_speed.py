@@ -17,7 +17,9 @@ from kernels.worker import Worker
 from search_spaces.weight_types import size_bytes
 from search_spaces.work import SHIPPED, Case
 from tuner.console import ConsoleListener
-from tuner.tuning import make_job, sole_use, tune
+from tuner.holding import sole_use
+from tuner.jobs import make_job
+from tuner.tuning import tune
 
 TYPES = ("Q4_0", "Q8_0", "Q4_K", "Q6_K")
 ROWS, COLS = 14336, 4096

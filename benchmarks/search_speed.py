@@ -23,10 +23,11 @@ from search_spaces.table import Table
 from search_spaces.work import SHIPPED, Arm, Case, cases_of
 from tuner.console import ConsoleListener
 from tuner.deciding.plans import Policy
+from tuner.holding import sole_use
+from tuner.jobs import make_job
 from tuner.running import run_job
 from tuner.search import SearchOptions
 from tuner.trials import DEFAULT, EXHAUSTIVE
-from tuner.tuning import make_job, sole_use
 
 SCORING_ROUNDS = 9
 

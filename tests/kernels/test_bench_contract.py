@@ -11,8 +11,8 @@ from kernels.worker import Worker
 from search_spaces.work import SHIPPED, SHIPPED_AGAIN, Arm, cases_of
 from tests.stand_ins.remote import llama_bench
 from tuner.arms import Arms
+from tuner.jobs import make_job
 from tuner.progress import Listener
-from tuner.tuning import make_job
 
 BENCHES = ["builtin", "llama-bench", pytest.param("llama.cpp", marks=pytest.mark.slow)]
 
