@@ -25,8 +25,7 @@ _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
-@cache
-def validator(kind: Any) -> SchemaValidator:
+def _validator(kind: Any) -> SchemaValidator:
     """It leaves a collection at its first bad entry. An error for each of millions would fill the memory."""
 
     def failing_fast(schema: Any) -> Any:
@@ -38,6 +37,9 @@ def validator(kind: Any) -> SchemaValidator:
         return parts | {"fail_fast": True} if schema.get("type") in ("list", "tuple", "dict") else parts
 
     return SchemaValidator(failing_fast(_adapter(kind).core_schema))
+
+
+validator: Callable[[Any], SchemaValidator] = cache(_validator)
 
 
 def to_data(value: object) -> Any:

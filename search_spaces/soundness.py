@@ -4,6 +4,7 @@ Each check raises `ValueError` with what is wrong.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,10 +12,12 @@ from search_spaces.c_names import are_of_one_kind, c_name, fits_int, is_gate_nam
 from search_spaces.results import Recording
 from search_spaces.space import MAX_KNOB_OPTIONS, Setting, Space
 from search_spaces.verification import ModelRun
-from search_spaces.work import MAX_PER_STEP, MIN_PER_STEP, SHIPPED, Value
+from search_spaces.work import MAX_PER_STEP, MIN_PER_STEP, SHIPPED, Value, cases_of
 
 MAX_NAME_LENGTH = 32_000
 MAX_GATES = 256
+# Deciding holds a type's cases by its models and batches as one matrix.
+MAX_MATRIX = 100_000_000
 MAX_TIME_NS = 10**18
 
 
@@ -83,10 +86,14 @@ def _check_work(recording: Recording) -> None:
     _require(len(set(cases)) == len(cases) and len(set(arms)) == len(arms), "a case or an arm is listed twice")
     for case in cases:
         _require(case.batch > 0 and all(size >= 0 and fits_int(size) for size in case[2:]), f"{case} is out of range")
-    types = {*space.types, *(each.type for each in (*cases, *space.generic, *space.shipped) if each.type is not None)}
+    types = {*space.types, *(case.type for case in cases)}
+    types |= {each.type for each in space.generic + space.shipped if each.type is not None}
     _require(all(map(is_identifier, types)), "a type's name is no C identifier")
     _require(len(set(map(c_name, types))) == len(types), "two types would have one name in a header")
     _require(all(MIN_PER_STEP <= use.per_step <= MAX_PER_STEP for use in recording.workload), "a count is out of range")
+    used = Counter(case.type for case in cases_of(recording.workload))
+    cells = Counter(cell[0] for cell in {(u.case.type, u.model, u.quant, u.case.batch) for u in recording.workload})
+    _require(all(used[name] * cells[name] <= MAX_MATRIX for name in used), "a type has too many cases and models")
     for arm in arms:
         _check_values(space, arm.settings)
         _require(arm == arm.of(arm.route, dict(arm.settings)), f"the settings of {arm} are out of order")

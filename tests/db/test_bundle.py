@@ -140,6 +140,14 @@ def test_a_switch_must_ship_one_of_its_arms(tmp_path):
         bundle.read_recording(edited(tmp_path, '"value": "1"', '"value": "3"', switch_recording))
 
 
+def test_a_workload_too_large_to_decide_is_refused(tmp_path):
+    first, body = lines_of(kernel_recording)
+    cases = [["matmul", "Q4_0", 1, 1, batch, 0, 0] for batch in range(1, 10_002)]
+    uses = [["m", "Q4_0", index, 1] for index in range(len(cases))]
+    with pytest.raises(InputError, match="too many cases and models"):
+        bundle.read_recording(save(tmp_path, [first, body | {"cases": cases, "uses": uses}]))
+
+
 def test_a_long_list_of_bad_entries_costs_one_error(tmp_path):
     with pytest.raises(InputError, match=r"cases\.0") as caught:
         bundle.read_recording(edited(tmp_path, '"cases": [', '"cases": [' + "0, " * 1000))
