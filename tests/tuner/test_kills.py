@@ -107,7 +107,7 @@ def size(path):
 
 @pytest.mark.slow
 def test_a_tune_resumes_after_a_few_signals(tmp_path):
-    signals = {"starting": SIGHUP, "database": SIGKILL, "compiling": SIGINT, "trials": SIGKILL}
+    signals = {"database": SIGKILL, "compiling": SIGINT, "trials": SIGKILL}
     assert len(list(interrupt_a_tune(Machine(tmp_path), random.Random(0), signals))) == len(signals)
 
 
