@@ -1,4 +1,5 @@
 import os
+import pkgutil
 import re
 from pathlib import Path
 
@@ -32,3 +33,9 @@ def test_the_readme_links_every_page():
 def test_every_file_of_ours_that_a_page_names_exists(page):
     named = re.findall(r"`((?:tuner|kernels|search_spaces|db|reports|tests|\.ci)/[\w./-]*)`", prose_of(page))
     assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_every_python_name_in_the_architecture_is_where_it_is_said_to_be():
+    named = re.findall(r"`((?:tuner|kernels|search_spaces|db|reports)\.[\w.]+)`", prose_of("docs/architecture.md"))
+    assert named
+    assert [pkgutil.resolve_name(name).__module__ for name in named] == [name.rpartition(".")[0] for name in named]
