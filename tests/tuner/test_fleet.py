@@ -84,7 +84,11 @@ def test_two_workers_finish_one_tune_with_no_arm_missed_after_one_is_killed(any_
     assert (timed["card"].nunique(), timed.groupby("round")["card"].nunique().max()) == (2, 1)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "any_db",
+    [pytest.param("sqlite", marks=pytest.mark.matrix), pytest.param("postgresql", marks=pytest.mark.slow)],
+    indirect=True,
+)
 def test_machines_tune_into_one_new_store_while_it_is_imported_into_and_exported(any_db, tmp_path):
     barrier = multiprocessing.get_context("spawn").Barrier(4)
     workers = [start(any_db, 1, None, device, barrier) for device in ("One", "Two", "Two")]
