@@ -55,10 +55,13 @@ def gguf_dequantizer(weight_type: str) -> Dequantize | None:
 
 
 def random_blocks(weight_type: str, count: int, rng: np.random.Generator, dequantize: Dequantize) -> Bytes:
-    """Blocks of random bytes that decode to finite weights of a usual size. This needs no knowledge of the layout."""
+    """Blocks of random bytes that decode to finite weights of a usual size. Only NVFP4's layout has to be known."""
     kept: list[Bytes] = []
     while sum(map(len, kept)) < count:
         blocks = rng.integers(0, 256, (4096, WEIGHT_TYPES[weight_type].block_bytes), dtype=np.uint8)
+        if weight_type == "NVFP4":
+            # Its four scales are unsigned, and 0x7F is NaN. The dequantizers ignore a top bit; CUDA reads a sign.
+            blocks[:, :4] %= 0x7F
         with np.errstate(all="ignore"):
             values = dequantize(blocks).astype(np.float64)
             spread = values.std(axis=1)
