@@ -186,8 +186,7 @@ def _opencl_pci(handle: Any) -> str:
             domain = 0
             with suppress(cl.Error):  # Older drivers do not tell.
                 domain = handle.pci_domain_id_nv
-            # The slot's low three bits are the function.
-            return pci_id(domain, handle.pci_bus_id_nv, handle.pci_slot_id_nv >> 3)
+            return pci_id(domain, handle.pci_bus_id_nv, handle.pci_slot_id_nv)
         if "cl_amd_device_attribute_query" in handle.extensions:
             return pci_id(0, handle.topology_amd.bus & 0xFF, handle.topology_amd.device)
     return ""

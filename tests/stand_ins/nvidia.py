@@ -43,7 +43,7 @@ def install_driver(monkeypatch, *cards):
         nvmlDeviceGetCount=lambda: len(cards),
         nvmlDeviceGetHandleByIndex=cards.__getitem__,
         nvmlDeviceGetName=lambda card: "NVIDIA H100",
-        nvmlDeviceGetPciInfo=lambda card: SimpleNamespace(domain=0, bus=card.bus, device=0),
+        nvmlDeviceGetPciInfo=lambda card: SimpleNamespace(domain=0, bus=card.bus, device=6),
         nvmlDeviceGetComputeRunningProcesses=lambda card: processes(card.pids),
         nvmlDeviceGetGraphicsRunningProcesses=lambda card: processes(card.graphics_pids),
         nvmlDeviceGetMemoryInfo=lambda card: SimpleNamespace(used=card.used_bytes),
@@ -62,7 +62,7 @@ def install_cupy(monkeypatch, *cards, error=None):
         return [cards[int(index)] for index in chosen.split(",")] if chosen else cards
 
     def properties(index):
-        place = {"pciDomainID": 0, "pciBusID": visible()[index].bus, "pciDeviceID": 0}
+        place = {"pciDomainID": 0, "pciBusID": visible()[index].bus, "pciDeviceID": 6}
         return {"name": b"NVIDIA H100", "major": 9, "minor": 0, "totalGlobalMem": 80 << 30, "l2CacheSize": 1, **place}
 
     runtime = SimpleNamespace(getDeviceCount=lambda: len(visible()), getDeviceProperties=properties)
@@ -74,7 +74,7 @@ def install_opencl(monkeypatch, *cards):
     handles = [
         SimpleNamespace(
             name="NVIDIA H100", driver_version="535.104", type=4, global_mem_size=80 << 30, global_mem_cache_size=1,
-            extensions="cl_nv_device_attribute_query", pci_domain_id_nv=0, pci_bus_id_nv=card.bus, pci_slot_id_nv=0,
+            extensions="cl_nv_device_attribute_query", pci_domain_id_nv=0, pci_bus_id_nv=card.bus, pci_slot_id_nv=6,
         )
         for card in cards
     ]  # fmt: skip
