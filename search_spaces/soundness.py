@@ -1,4 +1,4 @@
-"""What a recording from elsewhere must hold to, so that deciding, the database and every export can rely on it.
+"""What a recording or a table from elsewhere must hold to, so that all that follows can rely on it.
 
 Each check raises `ValueError` with what is wrong.
 """
@@ -11,6 +11,7 @@ from typing import Any
 from search_spaces.c_names import are_of_one_kind, c_name, fits_int, is_gate_name, is_identifier
 from search_spaces.results import Recording
 from search_spaces.space import MAX_KNOB_OPTIONS, Setting, Space
+from search_spaces.table import Table
 from search_spaces.verification import ModelRun
 from search_spaces.work import MAX_PER_STEP, MIN_PER_STEP, SHIPPED, Value, cases_of
 
@@ -38,6 +39,20 @@ def check_recording(recording: Recording) -> None:
     _check_samples(recording)
     for run in recording.verifications:
         _check_model_run(run, space)
+
+
+def check_table(table: Table) -> None:
+    """Enough for it to be shown. A table with no samples is never exported."""
+    ratios = [each.gain for each in table.gains] + [rule.gain for rule in table.rules if rule.gain is not None]
+    ratios += [ratio for each in table.crossovers for ratio in each.speedup.values()]
+    ratios += [each.gain for model in table.whole_models for each in model.speedups]
+    _require(all(1e-9 < ratio < 1e9 for ratio in ratios), "a gain is not positive, or not finite")
+    _require({rule.gate for rule in table.rules} <= {gate.name for gate in table.gates}, "a rule has no gate")
+    _require(all(gate.values for gate in table.gates), "a gate has no values")
+    readings = [*table.conditions.values(), table.noise_floor or 0]
+    _require(all(isinstance(each, str) or abs(each) < 1e18 for each in readings), "a reading is not finite")
+    tests = ([each.test for each in model.speedups if each.batch <= 8] for model in table.whole_models)
+    _require(all("prompt" in each for each in tests), "a whole model has no prompt test")
 
 
 def _require(holds: object, problem: str) -> None:

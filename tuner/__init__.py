@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from reports.frames import crossovers, gains, rules
+    from reports.table_json import read_tables
     from search_spaces.errors import GatetuneError, InputError
     from search_spaces.table import Rule, Table
     from tuner.comparing import compare
@@ -28,6 +29,7 @@ __all__ = [
     "gains",
     "import_files",
     "load_table",
+    "read_tables",
     "rules",
     "samples",
     "tune",
@@ -36,6 +38,7 @@ __all__ = [
 
 _HOMES = {
     "reports.frames": ("crossovers", "gains", "rules"),
+    "reports.table_json": ("read_tables",),
     "search_spaces.errors": ("GatetuneError", "InputError"),
     "search_spaces.table": ("Rule", "Table"),
     "tuner.exporting": ("export",),

@@ -55,7 +55,25 @@ def _write_page(path: Path | None, tables: "Sequence[Table]") -> None:
 def _show(renderable: "RenderableType") -> None:
     from rich.console import Console
 
-    Console(markup=False, highlight=False, emoji=False).print(renderable)
+    Console(markup=False, highlight=False, emoji=False).print(renderable, crop=False)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import PackageNotFoundError, version
+
+        try:
+            typer.echo(f"gatetune {version('gatetune')}")
+        except PackageNotFoundError:
+            typer.echo("gatetune, from a source tree that is not installed")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """The options that come before a command."""
 
 
 @app.command()
@@ -190,19 +208,18 @@ def verify(
 
 @app.command()
 def report(
-    device: Annotated[str | None, typer.Argument(help="DEVICE or DEVICE@RUN. Default: the latest run.")] = None,
+    device: Annotated[str | None, typer.Argument(help="DEVICE[@RUN] or FILE.json. Default: the latest run.")] = None,
     html: Html = None,
     db: Db = None,
 ) -> None:
     """Show a device's rules, crossovers and gains."""
-    from db.store import Store
     from reports import terminal
-    from tuner.results import find
+    from tuner.results import to_report
 
-    with Store(db, create=False) as store:
-        found = find(store, device)
-    _write_page(html, [found.table])
-    _show(terminal.report(found.table, found.source))
+    tables, source = to_report(device, db)
+    _write_page(html, tables)
+    for table in tables:
+        _show(terminal.report(table, source))
 
 
 @app.command()

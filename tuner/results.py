@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from db import bundle
 from db.failures import DamagedError
 from db.store import RunInfo, Store
+from reports.table_json import read_tables
 from search_spaces.errors import InputError
 from search_spaces.profiles import Profile, adreno_generation, is_called, profiles, shipped_space, short_name
 from search_spaces.results import Recording
@@ -166,6 +167,15 @@ def by_architecture(found: Sequence[Found]) -> list[Table]:
     from tuner.deciding.decide import decide
 
     return [decide(*(card.recording() for card in cards)) if cards[1:] else cards[0].table for cards in groups.values()]
+
+
+def to_report(name: str | None, db: str | Path | None) -> tuple[list[Table], str]:
+    """A device's table, or those of a JSON export, and where they were found."""
+    if name and name.lower().endswith(".json"):
+        return read_tables(name), name
+    with Store(db, create=False) as store:
+        found = find(store, name)
+    return [found.table], found.source
 
 
 def load_table(device: str | None = None, *, db: str | Path | None = None) -> Table:

@@ -12,7 +12,7 @@ from db.store import Store
 from tests.stand_ins.own_space import write_space
 from tests.stand_ins.scripted import cuda_like_run
 from tests.stand_ins.victims import Machine, query
-from tuner.tuning import sole_use
+from tuner.holding import sole_use
 
 
 def test_with_no_gpu_a_tune_gives_each_gate_a_verdict_from_real_timings(gatetune, tmp_path):
@@ -154,3 +154,8 @@ def test_compare_and_report_write_a_page_and_export_writes_csv(gatetune, tmp_pat
     assert "RTX 5090" in (tmp_path / "both.html").read_text("utf-8")
     assert "lm_head_route" in (tmp_path / "one.html").read_text("utf-8")
     assert "mmvq_nwarps,Q4_0" in gatetune("export", "h100", "--format", "csv").out
+
+
+def test_the_version_is_printed_without_a_command(gatetune, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", {"gatetune": "1.2.3"}.get)
+    assert gatetune("--version").out == "gatetune 1.2.3\n"
