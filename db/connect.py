@@ -58,7 +58,7 @@ def sqlite_file(url: sa.URL) -> Path | None:
 
 def connect_sqlite(file: Path, mode: SqliteMode) -> sqlite3.Connection:
     query = "immutable=1" if mode == "immutable" else f"mode={mode}"
-    connection = sqlite3.connect(f"{file.as_uri()}?{query}", LOCK_WAIT_S, uri=True, check_same_thread=False)
+    connection = sqlite3.connect(f"{file.as_uri()}?{query}", timeout=LOCK_WAIT_S, uri=True, check_same_thread=False)
     try:
         # With a write-ahead log, a commit that does not wait for the disk still survives a killed process.
         connection.execute("PRAGMA synchronous = NORMAL")

@@ -108,6 +108,9 @@ class Queue:
             except cl.Error as error:
                 if error.code in _DEVICE_FAULTS:
                     raise
+                if error.code == cl.status_code.BUILD_PROGRAM_FAILURE and "error" not in str(error).lower():
+                    remedy = "check that the disk with its cache, in your home folder, has room and can be written"
+                    raise GatetuneError(f"the OpenCL compiler failed and named no error; {remedy}") from None
                 raise BuildError(str(error)) from None
         return self._programs[key]
 

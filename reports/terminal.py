@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich import box
 from rich.console import Group, RenderableType
 from rich.padding import Padding
+from rich.segment import Segment, Segments
 from rich.table import Table as Grid
 from rich.text import Text
 
@@ -71,7 +72,8 @@ def report(table: Table, source: str = "") -> Group:
 def brief(table: Table, db: str | None = None) -> Group:
     """The changes and the gains, for the end of a tune. `db` is the tune's `--db`, with any password hidden."""
     command = shlex.join(["gatetune", "export", "--format", "header", *(["--db", db] if db else []), "-o", "gates.h"])
-    hint: list[RenderableType] = ["", plain("Write the table as C with:"), plain(command)]
+    unwrapped = Segments([Segment(printable(command)), Segment.line()])
+    hint: list[RenderableType] = ["", plain("Write the table as C with:"), unwrapped]
     return Group(
         *_heading(table, ""),
         *_gates(table, len(table.rules) > 24),

@@ -15,6 +15,7 @@ from tuner import cli
 def own_folders(request, tmp_path, monkeypatch):
     """No test touches the user's database. Slow tests share the user's cache, which saves them minutes."""
     monkeypatch.setenv("GATETUNE_DB", str(tmp_path / "default.db"))
+    monkeypatch.setenv("GATETUNE_LOCKS", str(tmp_path / "locks"))
     monkeypatch.setenv("COLUMNS", "80")
     if not any(map(request.node.get_closest_marker, ("slow", "matrix"))):
         monkeypatch.setenv("GATETUNE_CACHE", str(tmp_path / "cache"))

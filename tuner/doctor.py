@@ -38,6 +38,8 @@ def examine(db: str | Path | None) -> Iterator[Finding]:
     for api, why in found.missing.items():
         yield Finding(api, "missing" if found.devices else "fault", why)
 
+    if any(not device.is_gpu for device in found.devices) and shutil.which("ld") is None:
+        yield Finding("ld", "missing", "PoCL links a CPU's kernels with it; run `apt install gcc libc6-dev`")
     yield from _build_tools(found.devices)
     yield from _cache()
     try:

@@ -27,8 +27,6 @@ from tuner.running import run_job
 from tuner.search import SearchOptions
 from tuner.trials import DEFAULT, EXHAUSTIVE, QUICK, SPARING
 
-__all__ = ["build", "make_job", "sole_use", "tune"]
-
 
 def tune(
     device: str | None = None,

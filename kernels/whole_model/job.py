@@ -46,16 +46,7 @@ def known_switches(files: Sequence[Path] = ()) -> list[Switch]:
     """The packaged switches and the user's. One of the user's replaces a packaged one of the same name."""
     switches: dict[str, Switch] = {switch.name: switch for switch in packaged(SwitchFile, "switches.toml").switches}
     for path in files:
-        for index, switch in enumerate(
-            from_data(SwitchFile, read_toml(path), str(path), "see docs/adreno.md").switches
-        ):
-            if (
-                len({arm.label for arm in switch.arms}) < len(switch.arms)
-                or len({type(a.value) for a in switch.arms}) > 1
-            ):
-                raise InputError(
-                    f"{path}: switches.{index}.arms: the values must differ and be of one type; correct them"
-                )
+        for switch in from_data(SwitchFile, read_toml(path), str(path), "see docs/adreno.md").switches:
             arms = tuple(replace(arm, binary=arm.binary and str(path.parent / arm.binary)) for arm in switch.arms)
             switches[switch.name] = replace(switch, arms=arms)
     return list(switches.values())

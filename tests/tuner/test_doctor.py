@@ -64,3 +64,8 @@ def test_doctor_tries_nvcc_and_the_cache(monkeypatch, tmp_path):
     found = findings()
     assert found["nvcc"].startswith("missing to build llama.cpp's CUDA kernels, install NVIDIA's CUDA toolkit")
     assert found["cache"].startswith("fault cannot write the cache")
+
+
+def test_a_cpu_with_no_linker_is_told_what_to_install(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "apt install gcc" in {finding.subject: finding.detail for finding in examine(None)}["ld"]

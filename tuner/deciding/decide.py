@@ -87,6 +87,7 @@ def decide(*recordings: Recording, policy: Policy | None = None) -> Table:
         date=max(each.date for each in recordings),
         rules=tuple(replace(rule, verified=rule in verified) for rule in rules),
         gates=first.space.gates,
+        types=first.space.types,
         shipped=first.space.shipped,
         generic=first.space.generic,
         gains=tuple(_gains(parts, exact)),

@@ -4,32 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from search_spaces.profiles import llama_opencl_space
-from search_spaces.space import Gate, Setting, When
+from search_spaces.llama_gates import gates_of_switches
+from search_spaces.space import When
 from search_spaces.switches import Switch
 from search_spaces.table import Rule, Table
 
 
 def in_public_gates(table: Table) -> Table:
     switches = {switch.name: switch for switch in table.switches}
-    opencl = llama_opencl_space(table.device)
-    gates: dict[str, Gate] = {}
-    generic: list[Setting] = []
-    for switch in table.switches:
-        if switch.backend == "OpenCL" and switch.gate in opencl.by_name:
-            gates[switch.gate] = opencl.by_name[switch.gate]
-        else:
-            values = (*(gates[switch.gate].values if switch.gate in gates else ()), *(arm.value for arm in switch.arms))
-            gates[switch.gate] = Gate(name=switch.gate, about=switch.about, values=tuple(dict.fromkeys(values)))
-            generic.append(Setting(gate=switch.gate, value=switch.arms[0].value))
-    is_opencl = gates.keys() - {setting.gate for setting in generic}
-    return replace(
-        table,
-        rules=tuple(public for rule in table.rules for public in _restated(rule, switches[rule.gate])),
-        gates=tuple(gates.values()),
-        shipped=tuple(setting for setting in opencl.shipped if setting.gate in is_opencl),
-        generic=(*(setting for setting in opencl.generic if setting.gate in is_opencl), *generic),
-    )
+    public = gates_of_switches(table.switches, table.device)
+    rules = tuple(each for rule in table.rules for each in _restated(rule, switches[rule.gate]))
+    return replace(table, rules=rules, gates=public.gates, shipped=public.shipped, generic=public.generic)
 
 
 def _restated(rule: Rule, switch: Switch) -> Iterator[Rule]:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from db import bundle
 from db.connect import as_typed
 from db.failures import reading
 from db.imports import Imported, read_imports
@@ -19,7 +18,7 @@ from search_spaces.results import Recording
 from search_spaces.table import Table
 from search_spaces.work import SHIPPED, show
 from tuner.arguments import listed
-from tuner.deciding.decide import decide
+from tuner.importing.bundles import read_bundle
 from tuner.importing.observations import Observation, arm_named
 from tuner.importing.reading import read_observations
 from tuner.importing.recording import decided
@@ -45,8 +44,7 @@ def import_files(
     for path in map(Path, listed(paths)):
         data = read_bytes(path)
         if data.startswith(_XZ) or path.suffix == ".bundle":
-            recording = bundle.read_recording(path)
-            bundles.append((path, recording, decide(recording)))
+            bundles.append((path, *read_bundle(path)))
             continue
         try:
             files.append((path, read_observations(data, device, arm)))
