@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 
 from reports.columns import Columns
 from reports.curves import Curves
-from reports.gate_lines import Cell, Line, gate_lines, knobs
+from reports.gate_lines import Cell, Line, gate_lines, knobs, types_of
 from reports.summary import model_gains
 from reports.terminal import grid, plain, section
 from search_spaces.comparison import Comparison
@@ -125,10 +125,9 @@ def _gate(c: Comparison, gates: Sequence[str], lines: Sequence[Line]) -> Group:
     """A long list leaves out the batches at which all tables agree and none is changed."""
     shown = [line for line in lines if not line.when or line.differs or any(e and e.changed for e in line.cells)]
     shown = shown if len(lines) > _FEW_LINES and shown else list(lines)
-    other = "other" if any(line.types != ("",) for line in lines) else "all"
     rows = [["", "type", "when" if any(line.when for line in shown) else "", *c.names]]
-    for types, own in groupby(shown, lambda line: line.types):
-        names = textwrap.wrap(" ".join(types), _TYPES_WIDTH, break_long_words=False) or [other]
+    for types, own in groupby(shown, lambda line: types_of(line, lines)):
+        names = textwrap.wrap(types, _TYPES_WIDTH, break_long_words=False)
         for name, line in zip_longest(names, own):
             cells = map(_cell, line.cells) if line else [""] * len(c.names)
             rows.append(["!" if line and line.differs else "", name or "", line.when if line else "", *cells])

@@ -55,6 +55,10 @@ def gate_lines(tables: Sequence[Table], gates: Sequence[str]) -> list[Line]:
     ]
 
 
+def types_of(line: Line, lines: Sequence[Line]) -> str:
+    return " ".join(line.types) or ("other" if any(each.types != ("",) for each in lines) else "all")
+
+
 def _by_case(
     tables: Sequence[Table], own: Sequence[Sequence[Setting]], gates: Sequence[str]
 ) -> Iterator[tuple[str, tuple[Cell | None, ...]]]:

@@ -1,38 +1,22 @@
 """One or more tables as a page that needs no network and no scripts."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
-from itertools import chain, groupby, product
-from typing import NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from reports import plots
 from reports.conditions import describe_conditions
+from reports.gate_lines import gate_lines, knobs, types_of
 from reports.summary import describe_gain, describe_model, describe_verdict, model_gains
 from reports.text import printable
-from search_spaces.space import AXES, Axis, Range, Setting, When
 from search_spaces.table import Crossover, Table, describe_when
-from search_spaces.weight_types import in_ggml_order
-from search_spaces.work import Case, show
+from search_spaces.work import show
 
 # A map of gains that are all noise should look pale.
 _LEAST_REACH = 1.1
-
-
-class _Row(NamedTuple):
-    """A gate's value on each device, for cases that no device tells apart."""
-
-    gate: str
-    type: str
-    when: str
-    values: tuple[str | None, ...]
-
-    @property
-    def differs(self) -> bool:
-        return len(set(self.values) - {None}) > 1
 
 
 def page(tables: Sequence[Table]) -> str:
@@ -84,38 +68,9 @@ def _crossovers(
         yield key, Markup(plots.crossover_plot(by_device)), by_device
 
 
-def _rows(tables: Sequence[Table]) -> Iterator[_Row]:
-    """Each gate and type, cut wherever a device's value changes."""
-    for gate in dict.fromkeys(each.name for table in tables for each in table.gates):
-        settings = [[each for each in table.settings if each.gate == gate] for table in tables]
-        rules = [rule for table in tables for rule in table.rules if rule.gate == gate]
-        named = {each.type for each in chain(rules, *settings)}
-        types = in_ggml_order(name for name in named if name)
-        for name in [*types, ""]:
-            own = [[each for each in one if each.type in (None, name)] for one in settings]
-            for when, values in _regions(own, name):
-                yield _Row(gate, name or ("other" if types else "all"), describe_when(when), values)
-
-
-def _regions(settings: Sequence[Sequence[Setting]], name: str) -> Iterator[tuple[When, tuple[str | None, ...]]]:
-    """Ranges of cases with each device's value there. Neighbouring batches with the same values are joined."""
-    spans = {axis: _spans(axis, (each for own in settings for each in own)) for axis in AXES}
-    for rows, cols, experts in product(spans["rows"], spans["cols"], spans["experts"]):
-        by_batch = []
-        for batch in spans["batch"]:
-            case = Case("", name, rows[0] or 0, cols[0] or 0, batch[0] or 1, experts[0] or 0)
-            values = tuple(next((show(s.value) for s in own if s.covers(s.gate, case)), None) for own in settings)
-            by_batch.append((batch, values))
-        for values, group in groupby(by_batch, key=lambda pair: pair[1]):
-            batches = [batch for batch, _ in group]
-            first, last = batches[0][0], batches[-1][1]
-            when: When = {"batch": (first or (1 if last else None), last), "rows": rows, "cols": cols}
-            when["experts"] = experts
-            yield {axis: span for axis, span in when.items() if span != (None, None)}, values
-
-
-def _spans(axis: Axis, settings: Iterable[Setting]) -> list[Range]:
-    """The axis, cut at both ends of every setting's range."""
-    ranges = [each.when[axis] for each in settings if axis in each.when]
-    starts = sorted({low for low, _ in ranges if low and low > 1} | {high + 1 for _, high in ranges if high})
-    return list(zip([None, *starts], [*(start - 1 for start in starts), None], strict=True))
+def _rows(tables: Sequence[Table]) -> Iterator[dict[str, object]]:
+    """The lines of the terminal's comparison, each with its gates and types spelt out."""
+    for gates in knobs(tables):
+        lines = gate_lines(tables, gates)
+        for line in lines:
+            yield {"gate": " x ".join(gates), "type": types_of(line, lines), "differs": line.differs, "line": line}

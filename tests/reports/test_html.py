@@ -101,15 +101,15 @@ def test_gates_differ_only_where_their_ranges_do():
     )
     rows = Page(one, other).rows
     assert [row for row in rows if row[0] == "differs"] == [
-        ["differs", "fuse_mm_glu", "Q4_K", "batch 1-2", "false", "true"]
+        ["differs", "fuse_mm_glu", "Q4_K", "n=1-2", "false", "true"]
     ]
-    assert [None, "fuse_mm_glu", "Q4_K", "batch 3-4", "false", "false"] in rows
+    assert [None, "fuse_mm_glu", "Q4_K", "n=3-4", "false", "false"] in rows
 
 
 def test_shipped_values_need_no_plots_and_other_kernels_lack_their_gates():
     shown = Page(tuner.load_table("adreno-840"), cuda_table([]))
     assert "shipped" in shown.text and not shown.plotted
-    assert [None, "lm_head_route", "Q4_K", "", "tiled", "no such gate"] in shown.rows
+    assert [None, "lm_head_route", "Q4_K Q6_K", "", "tiled", "no such gate"] in shown.rows
 
 
 def test_a_measured_crossover_lies_inside_its_intervals():
