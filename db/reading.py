@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from db.schema import ArmRow, CaseRow, CheckRow, RoundRow, RunRow, SampleRow, UseRow, VerificationRow
 from search_spaces.formats import from_data
 from search_spaces.results import SAMPLE_COLUMNS, Check, Conditions, Recording, Round, Stage, Status, Subject
+from search_spaces.soundness import require
 from search_spaces.space import Space
 from search_spaces.verification import ModelRun
 from search_spaces.work import SHIPPED, Arm, Case, Use
@@ -66,20 +67,15 @@ def read_recording(engine: sa.Engine, run: int, weight_type: str | None) -> Reco
 def _validate(recording: Recording) -> None:
     """SQLite keeps whatever it is given, and deciding would trip over this."""
     samples, used = recording.samples, {use.case for use in recording.workload}
-    _require("a time is not positive", samples["time_us"].between(1e-9, 1e18).all())
-    _require("a count is not positive", all(use.per_step > 0 for use in recording.workload))
-    _require("a stage is unknown", {each.stage for each in recording.rounds} <= set(get_args(Stage)))
-    _require("a status is unknown", {each.status for each in recording.checks.values()} <= set(get_args(Status)))
-    _require("a sample has no case or arm", (samples[["case", "arm"]] >= 0).all(axis=None))
+    require(samples["time_us"].between(1e-9, 1e18).all(), "a time is not positive")
+    require(all(use.per_step > 0 for use in recording.workload), "a count is not positive")
+    require({each.stage for each in recording.rounds} <= set(get_args(Stage)), "a stage is unknown")
+    require({each.status for each in recording.checks.values()} <= set(get_args(Status)), "a status is unknown")
+    require((samples[["case", "arm"]] >= 0).all(axis=None), "a sample has no case or arm")
     pairs = samples[["case", "arm"]].drop_duplicates()
     for case, arm in ((recording.cases[c], recording.arms[a]) for c, a in pairs.itertuples(index=False)):
         is_checked = (case, SHIPPED if arm.is_shipped else arm) in recording.checks
-        _require("a sample has no use or no check", case in used and is_checked)
-
-
-def _require(fault: str, is_sound: object) -> None:
-    if not is_sound:
-        raise ValueError(fault)
+        require(case in used and is_checked, "a sample has no use or no check")
 
 
 def read_cases(connection: sa.Connection, run: int) -> dict[int, Case]:
