@@ -109,7 +109,9 @@ def _not_measured(evidence: Evidence, what: str) -> GatetuneError:
         if check and check.status != "ok":
             did = {"wrong": "failed its numerical check", "ineligible": "cannot run"}.get(check.status, check.status)
             cause = f"{did} on {case}" + f" ({check.detail})" * bool(check.detail)
-            remedy = "correct the kernels or their reference" if check.status == "wrong" else remedy
+            remedy = (
+                "correct the kernels or their reference, or leave the type out" if check.status == "wrong" else remedy
+            )
             break
     return GatetuneError(f"{what} was tuned, since shipped {cause}; {remedy}")
 
