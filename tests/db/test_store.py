@@ -85,6 +85,7 @@ def test_a_bad_bundle_stores_nothing_not_even_the_good_one_beside_it(tmp_path, d
 
 
 @pytest.mark.parametrize("path", sorted(bundle.MEASURED.glob("*.bundle")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_packaged_table_follows_from_its_samples(path):
     assert path.stat().st_size < 1_000_000
     assert decide(bundle.read_recording(path)) == bundle.read_table(path)

@@ -79,7 +79,7 @@ def test_another_user_is_refused_and_can_later_take_the_same_lock(cards, monkeyp
     def as_nobody():
         os.seteuid(65534)
         try:
-            with device_lock.locked("cuda:0", ["0000:18:00"]):
+            with device_lock.locked("cuda:0", ["0000:18:06"]):
                 pass
         finally:
             os.seteuid(0)
@@ -101,7 +101,7 @@ class Watch:
 
     def __init__(self):
         self.said, self.now = [], 0.0
-        self.lookout = Lookout("cuda:0", ["0000:18:00"], self.said.append, lambda seconds: None, lambda: self.now)
+        self.lookout = Lookout("cuda:0", ["0000:18:06"], self.said.append, lambda seconds: None, lambda: self.now)
 
     def counts(self, times=2):
         found = []
