@@ -40,6 +40,8 @@ class Lookout:
         self._address, self._say, self._sleep, self._clock = address, say, sleep, clock
         self._cards = [card for card in nvml.cards() if card.pci in identities]
         self._ours = {os.getpid()}
+        # A program that calls the API may have children of its own.
+        self._earlier = _children() if self._cards and sys.platform == "linux" else set()
         self._listed_at = self._paused_at = clock()
         self._is_reported = False
         self._processes = self._last_listed = self._listed()
@@ -64,7 +66,7 @@ class Lookout:
         """Windows lists every window's process, so there the list says nothing."""
         if sys.platform != "linux" or not self._cards:
             return 0
-        children = _children()
+        children = _children() - self._earlier
         self._ours |= children
         most = 0
         for card in self._cards:
@@ -120,7 +122,7 @@ class WatchedBench:
 
 
 def _children() -> set[int]:
-    """Our worker and compilers."""
+    """Of this process: our worker and compilers among them."""
     found = set()
     for path in (each / "stat" for each in Path("/proc").iterdir() if each.name.isdecimal()):
         with suppress(OSError, IndexError):

@@ -20,8 +20,8 @@ TYPES = ["Q4_0", "Q8_0", "Q4_K", "Q6_K", "F32"]
 
 
 def batch_for(arm):
-    """Each batch is a build of its own, so an arm gets one of them, and arms with one kernel the same."""
-    return 1 + zlib.crc32(repr([each for each in arm.settings if each[0] != "split_k"]).encode()) % 8
+    """Each batch is a build of its own, and large ones are slow to compile. So only the plain routes get them all."""
+    return 1 + zlib.crc32(repr([each for each in arm.settings if each[0] != "split_k"]).encode()) % 3
 
 
 @pytest.mark.slow

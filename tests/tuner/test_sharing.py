@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tuner
-from kernels import device_lock, other_programs
+from kernels import device_lock
 from kernels.other_programs import PAUSE_EVERY_S, Lookout, WatchedBench
 from search_spaces.errors import GatetuneError
 from tests.stand_ins.nvidia import Card, install_cupy, install_driver, install_opencl
@@ -112,10 +112,8 @@ class Watch:
 
 
 @pytest.fixture
-def worker(monkeypatch):
-    """Starts a child, and gives its number. Children that earlier tests have left do not count."""
-    children, earlier = other_programs._children, other_programs._children()
-    monkeypatch.setattr(other_programs, "_children", lambda: children() - earlier)
+def worker():
+    """Starts a child, and gives its number."""
     started = []
 
     def start():
@@ -170,3 +168,9 @@ def test_a_program_that_appears_in_mid_run_is_recorded_with_its_rounds(cards):
     marks = [each.telemetry.get("other_programs") for each in store.recording(1).rounds]
     assert (marks[0], marks[-1], table.conditions["other_programs"]) == (None, 1, 1)
     assert len(watch.said) == 1
+
+
+def test_a_child_that_was_there_before_hides_no_other_program(monkeypatch, worker):
+    install_driver(monkeypatch, Card(0x18, pids=[FAR]))
+    worker()
+    assert Watch().lookout.at_start == 1
