@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from db.writing import RunWriter
 from kernels.bench import Bench
+from kernels.child import KernelError
 from kernels.memory import DeviceMemoryError, is_out_of_memory
-from kernels.worker import KernelError
 from search_spaces.errors import GatetuneError
 from search_spaces.results import FAILURES, Check, Recording, Stage, Timing
 from search_spaces.work import SHIPPED, SHIPPED_AGAIN, Arm, Case
@@ -48,14 +48,20 @@ class Meter:
         self._counted = self._set_aside = 0
         self._stored, self._seen_of_others = stored, 0
         self._recent_us = {case: each.shipped_us[-_RECENT_ROUNDS:] for case, each in evidence.cases.items()}
-        # The arms that have had their second try, and the cases on which an earlier call saw shipped fail.
+        # The arms that have had their second try, and the cases on which shipped is to be checked anew.
         self._retried: set[Arm] = set()
+        self._doubted: set[Case] = set()
+
+    def doubt_shipped(self) -> None:
+        """What kept shipped from running before, such as a lack of memory, may have passed, and it bars all else."""
         self._doubted = {
-            case for (case, arm), check in evidence.checks.items() if arm == SHIPPED and check.status in FAILURES
+            case
+            for (case, arm), check in self.evidence.checks.items()
+            if arm == SHIPPED and (check.status != "ok" if case in self.evidence.cases else check.status in FAILURES)
         }
 
     def check(self, arm: Arm, case: Case) -> Check:
-        """Each arm is checked once on a case. A failure of shipped bars all else, so each call tries it anew."""
+        """Each arm is checked once on a case, and shipped once more where it is doubted."""
         if arm == SHIPPED and case in self._doubted:
             self._doubted.remove(case)
             if arm in self.evidence.failed and self.evidence.failed[arm][0] == case:

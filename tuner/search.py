@@ -98,11 +98,7 @@ class Search:
     def _time_shipped(self) -> bool:
         cases = self._evidence.cases
         self._compiler.compile([SHIPPED])
-        # What kept shipped from running in an earlier call, such as a lack of memory, may have passed.
-        for case, each in cases.items():
-            if SHIPPED in each.checks and each.checks[SHIPPED].status not in ("ok", "wrong"):
-                del self._evidence.checks[case, SHIPPED]
-                self._evidence.failed.pop(SHIPPED, None)
+        self._meter.doubt_shipped()
         sound = all(self._meter.check(SHIPPED, case).status == "ok" for case in cases)
         self._meter.commit()
         if sound and not self._evidence.is_usable:
@@ -165,7 +161,7 @@ class Search:
 
     def _check_parts(self, board: Board, plan: Plan) -> None:
         """Judging times the plan without each of its rules, which for switches no trial may have tried."""
-        for choice in plan if self._space.switches else ():
+        for choice in plan:
             rest = {k: v for each in plan - {choice} for k, v in board.knobs[each.knob].settings(each.option).items()}
             for case in self._evidence.cases:
                 self._meter.check(self._space.arm_for(self.arms.routes[0], rest, case), case)
@@ -210,8 +206,9 @@ class Search:
         failures = len(self._evidence.failed)
         board = board_of(self._space, cards, CHOOSING)
         plan = unsettled = Proposer(board, policy).propose()
-        self._check_parts(board, plan)
-        board = board_of(self._space, cards, CHOOSING)
+        if self._space.switches:
+            self._check_parts(board, plan)
+            board = board_of(self._space, cards, CHOOSING)
         for rounds in range(least, most + 1, _FRESH_STEP):
             batches = {slot.batch for slot in board.scopes if board.in_effect(unsettled, slot)}
             needed = [
