@@ -35,7 +35,7 @@ MEASURED = Path(__file__).parent / "measured"
 MAX_BYTES = 128 << 20
 MAX_VALUES = 24_000_000
 MAX_CONTAINERS = 2_500_000
-_XZ = b"\xfd7zXZ\x00"
+XZ_MARK = b"\xfd7zXZ\x00"
 REMEDY = "export the bundle again"
 
 _Whole = Annotated[int, Field(strict=True, ge=-MAX_TIME_NS, le=MAX_TIME_NS)]
@@ -145,7 +145,7 @@ def _frame(samples: _Samples) -> pd.DataFrame:
 def _lines(path: Path, count: int) -> list[dict[str, Any]]:
     """The first lines, parsed. What they unpack to is measured first, a piece at a time."""
     with opened(path) as file:
-        if file.read(len(_XZ)) != _XZ:
+        if file.read(len(XZ_MARK)) != XZ_MARK:
             raise InputError(f"{path} is not a bundle; make one with `gatetune export --format bundle`")
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, which no bundle is; {REMEDY}")

@@ -8,10 +8,9 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from db.connect import describe
-from search_spaces.errors import GatetuneError
+from search_spaces.errors import FREE_SPACE, GatetuneError
 
 RESTORE = "restore it from a copy, or give a new path with --db"
-_FREE_SPACE = "free some space and run the same command again"
 _MAKE_WRITABLE = "make it and its folder writable, or give another path with --db"
 # By SQLite's primary result code, and by PostgreSQL's SQLSTATE.
 _REMEDIES: dict[int | str | None, str] = {
@@ -22,9 +21,9 @@ _REMEDIES: dict[int | str | None, str] = {
     sqlite3.SQLITE_BUSY: "close the program that holds it and run the same command again",
     sqlite3.SQLITE_READONLY: _MAKE_WRITABLE,
     sqlite3.SQLITE_CANTOPEN: "check its permissions, its folder's and the free disk space",
-    sqlite3.SQLITE_FULL: _FREE_SPACE,
-    sqlite3.SQLITE_IOERR: f"if the disk is full, {_FREE_SPACE}",
-    "53100": _FREE_SPACE,
+    sqlite3.SQLITE_FULL: FREE_SPACE,
+    sqlite3.SQLITE_IOERR: f"if the disk is full, {FREE_SPACE}",
+    "53100": FREE_SPACE,
     "25006": "give a server that takes writes with --db",
     "42501": "ask its owner for that right",
     # A connection that fails has no code.

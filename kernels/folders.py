@@ -11,9 +11,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from search_spaces.errors import GatetuneError, InputError
-
-FREE_SPACE = "free some space and run the same command again"
+from search_spaces.errors import FREE_SPACE, GatetuneError, InputError
 
 
 def cache_folder(*parts: str) -> Path:

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from kernels.child import Child, KernelError
+from kernels.child import Child
 from search_spaces.results import Check, Conditions, Timing
 from search_spaces.work import Arm, Case
-
-__all__ = ["KernelError", "Worker"]
 
 
 class Worker(Child):

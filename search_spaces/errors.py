@@ -1,5 +1,7 @@
 """The errors that reach users. Each message is one line that names the cause and the remedy."""
 
+FREE_SPACE = "free some space and run the same command again"
+
 
 class GatetuneError(Exception):
     """The work could not be done. The command line exits with 1."""

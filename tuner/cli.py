@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
-from search_spaces.errors import GatetuneError
+from search_spaces.errors import FREE_SPACE, GatetuneError
 
 # How long an interrupted command may take to clean up. A kill loses nothing, so after that it is simply ended.
 _GRACE_S = 10
@@ -88,7 +88,7 @@ def _describe(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "out of memory; close other programs, or ask for fewer models, types or devices at a time"
 
-    from kernels.folders import FREE_SPACE, is_disk_full
+    from kernels.folders import is_disk_full
 
     if is_disk_full(error):
         return f"{error}; {FREE_SPACE}"

@@ -32,7 +32,7 @@ class Compilers:
         self._outcomes: dict[Program, Signatures | str] = {}
         self._count = min(CORES, _MOST_GPU_CONTEXTS if device.api == "opencl" and device.is_gpu else _MOST_PROCESSES)
         children = ExitStack()
-        self.close = weakref.finalize(self, children.close)
+        weakref.finalize(self, children.close)
         self._idle: LifoQueue[Child] = LifoQueue()
         for _ in range(self._count):
             self._idle.put(children.enter_context(Child(partial(_open, device, file.options), TIMEOUT_S)))

@@ -1,11 +1,12 @@
 """Put together a tune of whole-model switches: push the files, see what the build can do, and make the space."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernels.bench import Job
+from kernels.cache import Say
 from kernels.whole_model.bench import ROUTE, Test, WholeModelSetup
 from kernels.whole_model.binary import Binary
 from kernels.whole_model.eligibility import Machine, fitted, reaches
@@ -52,7 +53,7 @@ def known_switches(files: Sequence[Path] = ()) -> list[Switch]:
     return list(switches.values())
 
 
-def whole_model_job(request: Request, say: Callable[[str], None]) -> Job:
+def whole_model_job(request: Request, say: Say) -> Job:
     everything = known_switches(request.switch_files)
     for gate in set(request.gates) - {name for switch in everything for name in (switch.gate, switch.name)}:
         raise InputError(

@@ -6,11 +6,11 @@ import pyopencl as cl
 import pytest
 
 import tuner
+from kernels.child import KernelError
 from kernels.devices import find_device
 from kernels.llama import synthetic
 from kernels.memory import DeviceMemoryError, explaining_memory
 from kernels.opencl_queue import Queue
-from kernels.worker import KernelError
 from search_spaces.errors import GatetuneError
 from search_spaces.models import Dimensions
 from tests.stand_ins.remote import llama_bench

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from db.bundle import XZ_MARK
 from db.connect import as_typed
 from db.failures import reading
 from db.imports import Imported, read_imports
@@ -23,8 +24,6 @@ from tuner.importing.observations import Observation, arm_named
 from tuner.importing.reading import read_observations
 from tuner.importing.recording import decided
 from tuner.importing.text import read_bytes
-
-_XZ = b"\xfd7zXZ\x00"
 
 
 def import_files(
@@ -43,7 +42,7 @@ def import_files(
     files: list[tuple[Path, list[Observation]]] = []
     for path in map(Path, listed(paths)):
         data = read_bytes(path)
-        if data.startswith(_XZ) or path.suffix == ".bundle":
+        if data.startswith(XZ_MARK) or path.suffix == ".bundle":
             bundles.append((path, *read_bundle(path)))
             continue
         try:
