@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
 
 from kernels.adreno.sites import LOG_VARIABLE
@@ -90,36 +91,54 @@ class _Trial:
         self._check = cache(self._checked)
 
     def of(self, group: GateGroup, cases: Sequence[Case]) -> Finding | None:
-        options = [group.settings(option) for option in group.options]
-        tried = 0
+        try:
+            shown = next(filter(None, chain(self._on_default(group, cases), self._on_forced(group, cases))), None)
+        except _VariantError as error:
+            return Finding(_name(group), "fault", str(error))
+        return Finding(_name(group), "ok", shown) if shown else None
+
+    def _on_default(self, group: GateGroup, cases: Sequence[Case]) -> Iterator[str]:
+        """Describe the effect of each other value on a few cases, with all other gates at their defaults."""
+        options, tried = [group.settings(option) for option in group.options], 0
         for case in (case for case in cases if self._space.reaches(group.lead, case.op)):
             # Many values of a cutoff send a case to the same kernel families.
             changes = {variants: each for each in options if (variants := variants_in_order(self._space, each, case))}
-            try:
-                if shown := next(filter(None, (self._shown(case, *each) for each in changes.items())), None):
-                    return Finding(_name(group), "ok", shown)
-            except _VariantError as error:
-                return Finding(_name(group), "fault", str(error))
+            if changes and self._has_sound_default(case):
+                for variants, settings in changes.items():
+                    yield self._effect(case, DEFAULT, first_to_run(variants, partial(self._check, case)), settings)
             if (tried := tried + bool(changes)) == _CASES_PER_TYPE:
-                break
-        return None
+                return
 
-    def _shown(self, case: Case, variants: Sequence[Variant], settings: dict[str, Value]) -> str:
-        """Describe the effect of the settings on the case. The text is empty if they have none."""
+    def _on_forced(self, group: GateGroup, cases: Sequence[Case]) -> Iterator[str]:
+        """Do the same with the gate's kernel family forced, since the default cutoffs may send no case to it."""
+        own = ((case, family) for case in cases for family in self._space.families_for(case.op))
+        own = ((case, family) for case, family in own if family.name in group.lead.routes)
+        for case, family in islice(filter(lambda each: self._space.may_take(each[1], each[0]), own), _CASES_PER_TYPE):
+            for settings in map(group.settings, group.options):
+                variant = self._space.variant_for(family.name, settings, case)
+                yield self._effect(case, Variant(family.name), variant, settings)
+
+    def _has_sound_default(self, case: Case) -> bool:
         default = self._check(case, DEFAULT)
         if default.status != "ok":
-            return ""
+            return False
         families = self._space.admitted(self._space.default_values(case), case)
         predicted = first_to_run(map(Variant, families), partial(self._check, case))
         if predicted and self._check(case, predicted).launches != default.launches:
             raise _VariantError(f"the default launches {default.launches} on {case}, not {predicted}; {_REPORT}")
-        variant = first_to_run(variants, partial(self._check, case))
-        if not variant or (check := self._check(case, variant)).status != "ok" or check.launches == default.launches:
+        return True
+
+    def _effect(self, case: Case, before: Variant, after: Variant | None, settings: dict[str, Value]) -> str:
+        """Describe how the settings change what the case launches. The text is empty if they do not."""
+        if after is None:
             return ""
-        self._bench.time(case, [DEFAULT, variant])
+        checks = self._check(case, after), self._check(case, before)
+        if any(each.status != "ok" for each in checks) or checks[0].launches == checks[1].launches:
+            return ""
+        self._bench.time(case, [before, after])
         values = " and ".join(map(show, settings.values()))
-        new, old = (each.launches.partition(" #")[0] for each in (check, default))
-        return f"{values} on {case} launches {new}, not {old}; its error is {check.error or 0:.1g}"
+        new, old = (each.launches.partition(" #")[0] for each in checks)
+        return f"{values} on {case} launches {new}, not {old}; its error is {checks[0].error or 0:.1g}"
 
     def _checked(self, case: Case, variant: Variant) -> Check:
         try:

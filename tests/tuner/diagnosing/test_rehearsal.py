@@ -2,7 +2,10 @@
 
 import pytest
 
+from kernels.llama.cuda.job import Plan
 from kernels.system.child import KernelError
+from search_spaces.catalog.cuda_gates import llama_cuda_space
+from search_spaces.models.workloads import load_models
 from search_spaces.records.results import Check
 from search_spaces.work import DEFAULT
 from tests.stand_ins.remote import llama_bench, phone
@@ -43,6 +46,15 @@ def test_a_gate_passes_only_if_another_value_is_right_and_launches_something_els
     *_, finding = rehearse_gates(job_for(bench), bench, Listener())
     assert (finding.what, finding.state) == ("kernel", state) and told in finding.detail
     assert bool(bench.timed) == (state == "ok")
+
+
+def test_every_cuda_gate_is_rehearsed_even_if_no_default_cutoff_leads_to_its_kernel():
+    bench = ScriptedBench(llama_cuda_space())
+    workload = Plan.of(bench.space, ["Q4_0"], load_models(["Qwen3.5-35B-A3B"])).workload
+    _, *findings = rehearse_gates(job_for(bench, workload), bench, Listener())
+    assert len(findings) == len(bench.space.groups) and {each.state for each in findings} == {"ok"}
+    details = {each.what: each.detail for each in findings}
+    assert "launches cublas cublas_f32_output=true, not cublas;" in details["cublas_f32_output"]
 
 
 def test_a_device_that_is_not_there_is_a_fault():
