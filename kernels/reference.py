@@ -105,8 +105,10 @@ class Expected:
         self._is_exact = np.dtype(dtype).kind != "f"
         self._values = values.astype(np.float32 if dtype == "float16" else dtype).ravel()
         self._infinite = np.flatnonzero(np.isinf(self._values))
-        self._infinities, self._values = self._values[self._infinite], np.delete(self._values, self._infinite)
-        squares = np.square(np.delete(values, self._infinite), dtype=np.float64)
+        self._infinities = self._values[self._infinite]
+        if self._infinite.size:
+            self._values, values = np.delete(self._values, self._infinite), np.delete(values, self._infinite)
+        squares = np.square(values, dtype=np.float64)
         self._norm = float(np.sqrt(squares.sum() / max(squares.size, 1))) or 1.0
 
     def has_infinities_of(self, output: NDArray[np.generic]) -> bool:

@@ -6,9 +6,12 @@ Neither has weights, so their type is that of their inputs, and they have no row
 from search_spaces.work import Case
 
 ATTENTION_OP = "attention"
+# From this batch on, attention skips what the mask hides, and has other gates. It then counts as an op of its own.
+PROMPT_ATTENTION_OP, PROMPT_ATTENTION_BATCH = "prompt_attention", 1024
 DELTA_NET_OP = "gated_delta_net"
 INPUT_TYPE = "F32"
-ATTENTION_OPS = (ATTENTION_OP, DELTA_NET_OP)
+FLASH_ATTENTION_OPS = (ATTENTION_OP, PROMPT_ATTENTION_OP)
+ATTENTION_OPS = (*FLASH_ATTENTION_OPS, DELTA_NET_OP)
 
 # llama.cpp pads the KV cache to a multiple of this many tokens. A case's depth is the padded length less one step.
 CACHE_STEP = 256
@@ -19,7 +22,7 @@ MAX_ATTENTION_BATCH = 4
 MAX_GQA_RATIO = 32
 # What the tensor-core kernel of gated delta net takes.
 DELTA_MMA_HEADS, DELTA_MMA_KEY_HEADS, DELTA_MMA_HEAD_SIZE, DELTA_MMA_MIN_BATCH = (16, 32, 48, 64), 16, 128, 64
-# The cache of a layer with a sliding window has room for the window and one micro-batch of llama.cpp's default size.
+# The cache of a layer with a sliding window has room for the window and one micro-batch, by default of this size.
 _MICRO_BATCH = 512
 
 
@@ -41,7 +44,8 @@ def at_step(case: Case, batch: int, depth: int, kv_type: str) -> Case:
     if case.op != ATTENTION_OP:
         return case._replace(batch=batch)
     window = int(case.dimension("depth"))
-    length = min(depth + batch, window + _MICRO_BATCH) if window else depth + batch
+    length = min(depth + batch, window + max(batch, _MICRO_BATCH)) if window else depth + batch
+    case = case._replace(op=PROMPT_ATTENTION_OP) if batch >= PROMPT_ATTENTION_BATCH else case
     return case.with_dimensions(batch=batch, depth=(length - 1) // CACHE_STEP * CACHE_STEP, kv_type=kv_type)
 
 
@@ -51,5 +55,8 @@ def has_two_kernels(case: Case) -> bool:
     if case.op == ATTENTION_OP:
         is_small = case.batch <= MAX_ATTENTION_BATCH and 0 < int(case.dimension("gqa_ratio")) <= MAX_GQA_RATIO
         return is_small and size in VECTOR_HEAD_SIZES
+    if case.op == PROMPT_ATTENTION_OP:
+        # The kernel loads the cache ahead only if several heads share it, and the gate has a say only then.
+        return 1 < int(case.dimension("gqa_ratio")) <= MAX_GQA_RATIO and size in VECTOR_HEAD_SIZES
     fits = (size, case.dimension("key_heads")) == (DELTA_MMA_HEAD_SIZE, DELTA_MMA_KEY_HEADS)
     return fits and case.dimension("heads") in DELTA_MMA_HEADS and case.batch >= DELTA_MMA_MIN_BATCH

@@ -102,6 +102,8 @@ class Gate:
     alone: bool = False
     # The value that turns an optimisation off. Choosing it needs only a gain that is certain, however small.
     plain: Value | None = None
+    # For a gate whose timings are known to forecast badly, the gain that a rule needs at each of its sizes.
+    least_gain: Annotated[float, omitted_if(0)] = 0
     dimension: Annotated[Axis, omitted_if("batch")] = "batch"
     # The dimensions of `per` whose values are names.
     categorical: Annotated[tuple[Axis, ...], omitted_if(())] = ()

@@ -101,7 +101,8 @@ class Prompt(Scenario):
         if self.batch < MICRO_BATCHES[0]:
             return f"-p {_BATCHES_PER_PROMPT * self.batch} -n 0 -ub {self.batch} -r 3"
         batches = max(1, LONG_PROMPT // self.batch)
-        repetitions = 1 if batches > _BATCHES_PER_PROMPT else 2
+        # Capturing the CUDA graph takes a few micro-batches, which only the median of three leaves out.
+        repetitions = 1 if batches > _BATCHES_PER_PROMPT else 3
         return f"-p {batches * self.batch} -n 0 -ub {self.batch} -r {repetitions}"
 
 

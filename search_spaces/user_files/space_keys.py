@@ -34,7 +34,8 @@ class GateEntry(Gate):
     when: Value = True
     # The values in the file's `dimensions` show which are categorical.
     categorical: Annotated[tuple[()], omitted_if(())] = ()
-    # Only llama.cpp's gates have such a condition.
+    # Only llama.cpp's gates have such a threshold, or such a condition.
+    least_gain: Annotated[float, Field(ge=0, le=0), omitted_if(0)] = 0
     within: Annotated[When, Field(max_length=0), omitted_if({})] = field(default_factory=dict, hash=False)
 
 

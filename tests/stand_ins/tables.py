@@ -39,6 +39,7 @@ def every_gate(arch="sm_90", device="NVIDIA H100", **fields):
         changed("mmq_occupancy", "Q4_K", 2, 1, tile_width=(8, 32), is_expert=(1, 1)),
         changed("mmq_occupancy", "Q4_K", 2, 1, tile_width=(32, 32), is_expert=(0, 0)),
         changed("fattn_kernel", "F32", "mma", "vector", depth=(16384, 32768), **ONE_TOKEN),
+        changed("fattn_whole_tiles", "F32", arch != "sm_121", arch == "sm_121", depth=(768, 3840)),
         changed("gdn_mma", "F32", arch == "sm_90", arch != "sm_90", batch=(128, 512)),
     ]
     return cuda_table(rules, device, arch, **fields)

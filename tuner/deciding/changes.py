@@ -36,6 +36,8 @@ class Policy:
 
     def of(self, group: GateGroup, option: tuple[Value, ...]) -> "Policy":
         """Return one option's thresholds. An optimisation that is certain to lose is turned off, however little."""
+        if group.lead.least_gain > self.worth_it:
+            return replace(self, worth_it=group.lead.least_gain)
         return replace(self, worth_it=1.0, settled=self.finest) if option == (group.lead.plain,) else self
 
     def is_harmless(self, launches: Launches, prediction: Prediction) -> bool:
@@ -105,6 +107,10 @@ class Scope:
         return np.asarray((self.rows >= (low or 0)) & (self.rows <= (high or self.rows)))
 
 
+# What some changes do, as pairs of a point and a change that is reduced to what it does there.
+Effects = frozenset[tuple[Scope, Change]]
+
+
 class DispatchSimulation:
     """Tells which kernels one type's cases launch under some changes, from the checks made on one or more cards."""
 
@@ -121,7 +127,7 @@ class DispatchSimulation:
         # Proposing asks the same questions many thousands of times.
         self.scopes_by, self.points_in = cache(self._scopes_by), cache(self._points_in)
         self._effect, self._point_launches = cache(self._find_effect), cache(self._find_point_launches)
-        self._effects_in = cache(self._find_effects_in)
+        self._effects_in, self._is_reached = cache(self._find_effects_in), cache(self._find_is_reached)
         self._alike, self._alike_launches = cache(self._find_alike), cache(self._find_alike_launches)
         # A point is a scope whose cases agree in every dimension that a rule or a cutoff tests.
         self.points = self.scopes_by(tested_dimensions(self.groups.values()))
@@ -160,10 +166,10 @@ class DispatchSimulation:
     def launches(self, changes: Changes, scope: Scope) -> Launches:
         """Return what each case of the scope launches under the changes."""
         launches = self.prediction.default_launches()
-        effects: dict[Scope, list[Change]] = {point: [] for point in self.points_in(scope)}
+        effects: dict[Scope, list[Change]] = {}
         for change in changes:
             for point, effect in self._effects_in(scope, change):
-                effects[point].append(effect)
+                effects.setdefault(point, []).append(effect)
         for point, own in effects.items():
             launches[point.columns] = self._point_launches(point, frozenset(own))
         return launches[scope.columns]
@@ -195,6 +201,10 @@ class DispatchSimulation:
     def in_effect(self, changes: Changes, point: Scope) -> Changes:
         """Reduce the changes to what they do at one point, so that changes which do the same there become equal."""
         return frozenset(effect for change in changes if (effect := self._effect(point, change)))
+
+    def effects_in(self, changes: Changes, scope: Scope) -> Effects:
+        """Do as `in_effect` does, for all the points of a scope."""
+        return frozenset(effect for change in changes for effect in self._effects_in(scope, change))
 
     def affected(self, change: Change) -> Mask:
         """Mark the cases of every point at which the change differs from the default."""
@@ -230,7 +240,11 @@ class DispatchSimulation:
         return [Scope(*each, self.prediction.part(each[1])) for each in columns.items()] if dimensions else [self.whole]
 
     def _points_in(self, scope: Scope) -> list[Scope]:
-        return [point for point in self.points if point.columns[0] in scope.columns]
+        columns = set(scope.columns.tolist())
+        return [point for point in self.points if point.columns[0] in columns]
+
+    def _find_is_reached(self, point: Scope, group: str) -> bool:
+        return any(self.space.reaches_case(self.groups[group].lead, case) for case in point.cases)
 
     def _find_effects_in(self, scope: Scope, change: Change) -> list[tuple[Scope, Change]]:
         return [(point, effect) for point in self.points_in(scope) if (effect := self._effect(point, change))]
@@ -240,7 +254,7 @@ class DispatchSimulation:
             return None
         group, option, case = self.groups[change.group], change.option, point.cases[0]
         gate, defaults = group.lead, map(self.space.certain_defaults, point.cases)
-        if not holds(gate.within, case):
+        if not self._is_reached(point, change.group):
             return None
         if gate.kind == "choice":
             is_default = all(group.settings(option).items() <= values.items() for values in defaults)

@@ -17,7 +17,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from search_spaces.space import GateGroup, Range
 from search_spaces.work import Value
-from tuner.deciding.changes import Change, Changes, DispatchSimulation, Policy, Scope, tested_dimensions
+from tuner.deciding.changes import Change, Changes, DispatchSimulation, Effects, Policy, Scope, tested_dimensions
 from tuner.deciding.joint_steps import GroupScopes, JointSteps
 from tuner.deciding.regions.covering import with_few_combinations
 from tuner.statistics.prediction import Floats, Launches, Mask, Prediction
@@ -109,7 +109,8 @@ class Proposer:
         per_range = [group for group in groups if group.lead.per]
         pairs = [(group, scope) for group in per_range for scope in simulation.scopes_of(group)]
         self._parts = _independent_parts(simulation, pairs)
-        self._solved: dict[tuple[Scope, tuple[Changes, ...]], tuple[Changes, Launches]] = {}
+        self._solved: dict[tuple[Scope, Effects], tuple[Changes, Launches]] = {}
+        self._best: dict[tuple[str, Scope, Effects], Changes] = {}
 
     def propose(self) -> Changes:
         changes = self._improve(frozenset(), self._per_type, self.simulation.whole, self._best_launches)
@@ -138,7 +139,7 @@ class Proposer:
 
     def _solve(self, changes: Changes, part: Scope) -> tuple[Changes, Launches]:
         """Return the best changes to add in one part, given those that hold for the whole type, and the launches."""
-        key = part, tuple(self.simulation.in_effect(changes, point) for point in self.simulation.points_in(part))
+        key = part, self.simulation.effects_in(changes, part)
         if key not in self._solved:
             launches_of = partial(self.simulation.launches, scope=part)
             best = self._improve(changes, self._parts[part], part, launches_of)
@@ -181,9 +182,8 @@ class Proposer:
     ) -> Iterator[tuple[tuple[GateGroup, Scope] | None, Changes]]:
         """Yield the changes after each possible step, with the group and scope that it changes if there is only one."""
         for pair in (pair for pair in group_scopes if pair is not last):
-            found, rest = self.candidates(changes, *pair), _without(changes, *pair)
-            best = found.best(pair[0], self._policy)
-            yield pair, rest if best is None else rest | {found.alternatives[best]}
+            rest = _without(changes, *pair)
+            yield pair, rest | self._best_change(rest, *pair)
         if self.simulation.space.is_declared:
             cutoffs = [(group, scope) for group, scope in group_scopes if group.lead.kind != "choice"]
             for step in self._joint_steps.after(changes, group_scopes):
@@ -192,6 +192,15 @@ class Proposer:
                 for each in (step, *moved):
                     if len({(change.group, change.rule_range) for change in each ^ changes}) > 1:
                         yield None, each
+
+    def _best_change(self, rest: Changes, group: GateGroup, scope: Scope) -> Changes:
+        """Return the group's best change in the scope, or none. Most steps leave what it depends on as it was."""
+        key = group.name, scope, self.simulation.effects_in(rest, scope)
+        if key not in self._best:
+            found = self.candidates(rest, group, scope)
+            best = found.best(group, self._policy)
+            self._best[key] = frozenset(() if best is None else [found.alternatives[best]])
+        return self._best[key]
 
     def _list_alternatives(self, name: str, scope: Scope) -> tuple[list[Change], Mask]:
         """List each option under each row condition and then under none, and mark the cases that each covers."""
@@ -213,7 +222,8 @@ class Proposer:
         simulation, whole, pairs = self.simulation, self.simulation.whole, self.simulation.neighbours
         for source, target in pairs + [(high, low) for low, high in reversed(pairs)]:
             for change in sorted(each for each in changes if each.rule_range == source.rule_range):
-                if any(each.rule_range == target.rule_range for each in changes):
+                is_taken = any(each.rule_range == target.rule_range for each in changes)
+                if is_taken or simulation.groups[change.group].lead.least_gain:
                     continue
                 grown, prediction = changes | {change._replace(rule_range=target.rule_range)}, target.prediction
                 launches = simulation.launches(grown, target)
@@ -227,24 +237,28 @@ class Proposer:
 
 
 def _independent_parts(simulation: DispatchSimulation, pairs: GroupScopes) -> dict[Scope, GroupScopes]:
-    """Split the cases into parts that no rule crosses, so that each part can be solved by itself."""
-    dimensions = tested_dimensions(simulation.groups.values())
-    shared = tuple(name for name in dimensions if all(name in {*each.lead.per, *each.lead.within} for each, _ in pairs))
-    scopes = simulation.scopes_by(shared)
-    number_of = {scope.rule_range: number for number, scope in enumerate(scopes)}
-    joined = DisjointSet(range(len(scopes)))
-    firsts = []
-    for group, scope in pairs:
-        cases = simulation.reached(group, scope)
-        numbers = [number_of[tuple((name, case.dimension(name)) for name in shared)] for case in cases]
-        firsts.append(numbers[0])
+    """Split the cases into parts that no rule crosses, so that each part can be solved by itself.
+
+    The cases of one scenario stay together too, unless they differ in a dimension that every rule depends on.
+    """
+    points, dimensions = simulation.points, tested_dimensions(simulation.groups.values())
+    shared = {name for name in dimensions if all(name in {*each.lead.per, *each.lead.within} for each, _ in pairs)}
+    number_of = {case: number for number, point in enumerate(points) for case in point.cases}
+    of_pairs = [[number_of[case] for case in simulation.reached(*pair)] for pair in pairs]
+    of_scenarios: dict[object, list[int]] = {}
+    for number, point in enumerate(points):
+        sizes = tuple(each for each in point.rule_range if each[0] in shared)
+        for scenario in point.prediction.model_scenarios:
+            of_scenarios.setdefault((sizes, scenario), []).append(number)
+    joined = DisjointSet(range(len(points)))
+    for numbers in {*map(frozenset, (*of_pairs, *of_scenarios.values()))}:
         for number in numbers:
-            joined.merge(numbers[0], number)
+            joined.merge(min(numbers), number)
     parts: dict[Scope, GroupScopes] = {}
-    for subset in joined.subsets():
-        columns = np.sort(np.concatenate([scopes[number].columns for number in subset]))
-        part = scopes[min(subset)] if len(subset) == 1 else Scope((), columns, simulation.prediction.part(columns))
-        parts[part] = [pair for pair, first in zip(pairs, firsts, strict=True) if first in subset]
+    for subset in sorted(joined.subsets(), key=min):
+        columns = np.sort(np.concatenate([points[number].columns for number in subset]))
+        part = points[min(subset)] if len(subset) == 1 else Scope((), columns, simulation.prediction.part(columns))
+        parts[part] = [pair for pair, numbers in zip(pairs, of_pairs, strict=True) if numbers[0] in subset]
     return parts
 
 

@@ -7,6 +7,7 @@ from typing import Self
 
 from kernels.llama import synthetic
 from kernels.llama.cuda.workload import ATTENTION_SCENARIOS, FURTHER_MODELS, SCENARIOS
+from search_spaces.attention import ATTENTION_OP
 from search_spaces.errors import InputError
 from search_spaces.models.dimensions import Dimensions
 from search_spaces.models.scenarios import MICRO_BATCHES, Prompt, Scenario
@@ -56,6 +57,11 @@ class QuantizedModel:
         uses = [use for each in scenarios for name in (*self.types, ROUTER_TYPE) for use in each.uses(model, name)]
         uses += [use for each in scenarios for use in each.attention_uses(model)]
         return list(dict.fromkeys(use.case for use in uses))
+
+    @property
+    def attention(self) -> list[Case]:
+        """The attention of each kind of layer, whether or not a gate has a say on it."""
+        return [case for case in self._counted.ops if case.op == ATTENTION_OP]
 
     @cached_property
     def _usual_cases(self) -> list[Case]:

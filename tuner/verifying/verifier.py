@@ -16,10 +16,9 @@ from kernels.devices.discovery import Device
 from kernels.devices.other_programs import GpuProcessMonitor
 from kernels.llama import synthetic
 from kernels.llama.building.build_directory import BASE
-from kernels.llama.building.model_builds import ModelBuilds, Needed
+from kernels.llama.building.model_builds import ModelBuilds
 from kernels.llama.building.programs import LogitsTest, Programs
 from kernels.llama.building.toolkit import Cublas
-from kernels.llama.building.trimming import tile_widths
 from kernels.llama.cuda import job as cuda_job
 from kernels.llama.cuda.bench import CudaSetup, needs_mmq
 from kernels.llama.cuda.ggml import dequantizer
@@ -30,7 +29,7 @@ from kernels.llama.source import Tree
 from kernels.system import cache
 from kernels.whole_model.targets import selecting
 from kernels.worker import Worker
-from search_spaces.attention import ATTENTION_OP
+from search_spaces.attention import FLASH_ATTENTION_OPS
 from search_spaces.catalog.cuda_gates import CUTOFFS
 from search_spaces.errors import GatetuneError
 from search_spaces.models.dimensions import Dimensions
@@ -45,6 +44,7 @@ from tuner.verifying import launch_check
 from tuner.verifying.launch_check import Expectation
 from tuner.verifying.logits_check import compare_logits
 from tuner.verifying.model_tests import Serving, cases_in, scenarios_for
+from tuner.verifying.needed_kernels import needed_for
 from tuner.verifying.verified_models import QuantizedModel
 
 _TIMEOUT_S = 120
@@ -84,9 +84,12 @@ class Verifier:
         self._scenarios = {
             str(each): scenarios_for(each, serving, table, space, can_speculate=can_speculate) for each in models
         }
-        needed = None if subject.is_complete else self._needed(models)
+        scenarios = {scenario for own in self._scenarios.values() for scenario in own}
+        needed = needed_for([*models, *filter(None, [self._draft])], scenarios, card.arch, serving.flash_attention)
         advance = partial(listener.advance, "Building")
-        pair = ModelBuilds(tree=tree, arch=card.arch, needed=needed, advance=advance, say=listener.say)
+        pair = ModelBuilds(
+            tree=tree, arch=card.arch, needed=None if subject.is_complete else needed, advance=advance, say=listener.say
+        )
         default = pair.default()
         patched = pair.patched(default, patched_files(tree, [table]))
         confirm_states(table, patched.manifest.gates)
@@ -97,22 +100,6 @@ class Verifier:
             "patched": Programs(patched.folder, environment, serving.flash_attention),
         }
         self._expected: dict[Case, Expectation] = {}
-
-    def _needed(self, models: Sequence[QuantizedModel]) -> Needed:
-        models = [*models, *filter(None, [self._draft])]
-        scenarios = {scenario for own in self._scenarios.values() for scenario in own}
-        types = in_ggml_order(name for each in models for name in each.types)
-        cases = [case for each in models for case in each.cases(*scenarios)]
-        cases += [case for name in types for case in odd_shape_cases(name)]
-        shapes = [each.dimensions for each in models if each.dimensions]
-        head_sizes = {size for each in shapes for size in (each.head_size, each.window_head_size) if size}
-        return Needed(
-            types=tuple(types),
-            tile_widths=tile_widths(cases, self._card.arch),
-            kv_types=tuple(sorted({each.kv_type for each in scenarios})) if self._serving.flash_attention else (),
-            head_sizes=tuple(sorted(head_sizes)) if len(shapes) == len(models) else (),
-            has_server=any(isinstance(each, Speculation) for each in scenarios),
-        )
 
     def confirm_launches(self, models: Sequence[QuantizedModel]) -> None:
         """Check what both builds launch on the models' cases and on odd shapes. Call this before `check`."""
@@ -213,7 +200,7 @@ class Verifier:
             case
             for case in cases_in(quantized, self._draft, scenario)
             if any(name == case.type and space.reaches(space.by_name[gate], case.op) for name, gate in ruled)
-            and (case.op != ATTENTION_OP or self._serving.flash_attention)
+            and (case.op not in FLASH_ATTENTION_OPS or self._serving.flash_attention)
             and not (needs_mmq(case) and cuda_job.types_without_mmq(self._tree, [case.type]))
         ]
 

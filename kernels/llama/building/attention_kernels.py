@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from kernels.llama.source import CUDA, Tree
-from search_spaces.attention import ATTENTION_OP, DELTA_NET_OP
+from search_spaces.attention import ATTENTION_OP, DELTA_NET_OP, FLASH_ATTENTION_OPS
 from search_spaces.work import Case
 
 # The columns of the MMA kernel's tiles. Each is some tokens times some of the heads that share a KV head.
 _TILE_COLUMNS = (8, 16, 32, 64)
 _TILE_HEADS = (1, 2, 4, 8)
+_KERNEL_HEADERS = (f"{CUDA}/fattn-vec.cuh", f"{CUDA}/fattn-mma-f16.cuh")
 
 
 class Kernel(NamedTuple):
@@ -23,21 +24,25 @@ class Kernel(NamedTuple):
         return f"{self.stem} {self.head_size}" if self.head_size else self.stem
 
 
+def heads_per_tile(case: Case) -> int:
+    """Return how many heads share a tile of the MMA kernel, from Turing on and for head sizes up to 256."""
+    return next((each for each in _TILE_HEADS if each >= int(case.dimension("gqa_ratio"))), _TILE_HEADS[-1])
+
+
 def attention_kernels(cases: Iterable[Case]) -> list[Kernel]:
     """Return what a build needs in order to run either kernel of these ops on each of the cases."""
     kernels: set[Kernel] = set()
     for case in cases:
         if case.op == DELTA_NET_OP:
             kernels |= {Kernel("gated_delta_net"), Kernel("gated-delta-net-mma")}
-        elif case.op == ATTENTION_OP:
+        elif case.op in FLASH_ATTENTION_OPS:
             head_size, kv_type = int(case.dimension("head_size")), str(case.dimension("kv_type")).lower()
-            heads = next((each for each in _TILE_HEADS if each >= int(case.dimension("gqa_ratio"))), _TILE_HEADS[-1])
-            columns = next(each for each in _TILE_COLUMNS if each >= heads * case.batch)
-            kernels |= {
-                Kernel("fattn"),
-                Kernel(f"fattn-vec-instance-{kv_type}-{kv_type}", head_size),
-                Kernel(f"fattn-mma-f16-instance-ncols1_{columns // heads}-ncols2_{heads}", head_size),
-            }
+            heads = heads_per_tile(case)
+            columns = next((each for each in _TILE_COLUMNS if each >= heads * case.batch), _TILE_COLUMNS[-1])
+            mma = Kernel(f"fattn-mma-f16-instance-ncols1_{columns // heads}-ncols2_{heads}", head_size)
+            kernels |= {Kernel("fattn"), mma}
+            if case.op == ATTENTION_OP:
+                kernels.add(Kernel(f"fattn-vec-instance-{kv_type}-{kv_type}", head_size))
     return sorted(kernels)
 
 
@@ -50,6 +55,10 @@ def with_kernels(files: dict[str, str], tree: Tree, kernels: Collection[Kernel])
         edits[path] = re.sub(
             rf"^DECL_FATTN_\w+\( *(?!(?:{sizes}),)\d+,.*\n", "", files.get(path) or tree.read(path), flags=re.MULTILINE
         )
-    for path in (f"{CUDA}/fattn-vec.cuh", f"{CUDA}/fattn-mma-f16.cuh") if edits else ():
-        edits[path] = tree.read(path).replace("use_logit_softcap = true;", "use_logit_softcap = false;")
-    return files | edits
+    return without_logit_caps(files | edits, tree) if edits else files
+
+
+def without_logit_caps(files: dict[str, str], tree: Tree) -> dict[str, str]:
+    """The files without each kernel's second copy, which caps its logits. No model of the catalogue runs those."""
+    texts = {path: files.get(path) or tree.read(path) for path in _KERNEL_HEADERS}
+    return files | {path: text.replace("_softcap = true;", "_softcap = false;") for path, text in texts.items()}

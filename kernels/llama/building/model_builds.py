@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernels.llama.building.attention_kernels import without_logit_caps
 from kernels.llama.building.build_directory import BACKEND, BuildDirectory, cuda_options
 from kernels.llama.building.builds import DRIVER, Advance, Build, build_key, cached, mmq_instances, tile_parts
 from kernels.llama.building.toolkit import find_cuda_file
@@ -40,11 +41,14 @@ class Needed:
     # The types of the KV cache, or none if flash attention is off, and the head sizes, or none for all of them.
     kv_types: tuple[str, ...] = ()
     head_sizes: tuple[int, ...] = ()
+    # The heads in a tile of the MMA kernel for attention. If any are named, only those and the vector kernel are built.
+    heads_per_tile: tuple[int, ...] = ()
     has_server: bool = False
 
     @property
     def parts(self) -> list[str]:
         heads = [f"head size {size}" for size in self.head_sizes]
+        heads += [f"{count} heads per tile" for count in self.heads_per_tile]
         return [
             *tile_parts(self.tile_widths),
             *(f"{name} KV" for name in self.kv_types),
@@ -66,7 +70,8 @@ class ModelBuilds:
     def default(self) -> Build:
         """The unpatched build. Its entry also keeps the backend's object files, and which files each one read."""
         needed = self.needed
-        kind = [bool(needed.kv_types), bool(needed.head_sizes)] if needed else self._options(None)
+        limits = needed and (needed.kv_types, needed.head_sizes, needed.heads_per_tile)
+        kind = [*map(bool, limits)] if limits else self._options(None)
         key = build_key("default" if needed else "complete", self.arch, self.tree.digest(*_SOURCE_FOLDERS), kind)
 
         def make(directory: BuildDirectory) -> tuple[Setting, ...]:
@@ -115,6 +120,7 @@ class ModelBuilds:
         if needed is None:
             return dict(edits)
         files = trimmed(dict(edits), self.tree, needed.types, needed.tile_widths)
+        files = without_logit_caps(files, self.tree) if needed.heads_per_tile else files
         return with_head_sizes(files, self.tree, needed.head_sizes) if needed.head_sizes else files
 
     def _options(self, needed: Needed | None) -> dict[str, str]:
@@ -127,6 +133,8 @@ class ModelBuilds:
             return cuda_options(self.tree, self.arch, "[^/]*") | upstream
         vector = "|".join(f"{name}-{name}".lower() for name in needed.kv_types)
         left_out = f"mmq-instance|fattn-vec-instance-(?!{vector})" if vector else "mmq-instance|fattn"
+        if heads := "|".join(map(str, needed.heads_per_tile)):
+            left_out += f"|fattn-tile-instance|fattn-mma-f16-instance-.*-ncols2_(?!(?:{heads})$)"
         stems = sorted(path.stem for path in (self.tree.root / CUDA).rglob("*.cu"))
         stems = [stem for stem in stems if not re.match(left_out, stem)]
         return cuda_options(self.tree, self.arch, "|".join([DRIVER, mmq_instances(needed.types), *stems]))

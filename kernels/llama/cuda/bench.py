@@ -27,7 +27,9 @@ from search_spaces.records.results import Check, Conditions, Timing
 from search_spaces.space import Space
 from search_spaces.work import EXPERT_OPS, Case, Variant
 
-_KEPT_GRAPHS = 1500
+# A type's rounds go through several thousand graphs in turn, so keeping fewer means recording each one again.
+# A graph takes some device memory, so a card keeps one for each so many free bytes, within these limits.
+_FREE_BYTES_PER_GRAPH, _FEWEST_KEPT_GRAPHS, _MOST_KEPT_GRAPHS = 2 << 20, 1500, 6000
 _LAUNCH_US = 4
 _LARGEST_VECTOR_BATCH = 8
 # The pool of temporary memory grows in these steps, and may take this share of the free memory.
@@ -91,6 +93,8 @@ class CudaBench:
         self._reserve(self._ggml.backend, self._pool_bytes)
         weights_bytes = min(setup.weights_bytes, self._card.free_bytes() // 4)
         self._operands = Operands(self._ggml, needs, weights_bytes, setup.seed)
+        room = self._card.free_bytes() // _FREE_BYTES_PER_GRAPH
+        self._most_kept = min(max(room, _FEWEST_KEPT_GRAPHS), _MOST_KEPT_GRAPHS)
         self._type = ""
         self._graphs: dict[Case, CaseGraph] = {}
         self._kept: OrderedDict[tuple[Case, Variant], int] = OrderedDict()
@@ -176,7 +180,7 @@ class CudaBench:
 
     def _keep(self, variant: Variant, case: Case, recorded: int) -> None:
         """Make the graph ready to time. It runs once, since its first launch uploads it."""
-        self._forget(keep=_KEPT_GRAPHS)
+        self._forget(keep=self._most_kept)
         self._kept[case, variant] = self._instantiate(recorded)
         self._run(self._kept[case, variant], flush=False)
 

@@ -31,6 +31,9 @@ ATTENTION_SCENARIOS = (
         for depth in _DEPTHS
     ),
     *map(Prompt, (*MICRO_BATCHES, _LARGEST_BATCH)),
+    # The causal mask hides less of each later micro-batch, so whole tiles gain less there.
+    *(Prompt(batch, depth=length - batch) for batch in (1024, 2048) for length in (4096, 8192)),
+    Prompt(1024, depth=1024),
 )
 # A tune of the default models also times the attention of these, which have the other common shapes.
 FURTHER_MODELS = ("Qwen3.5-9B", "Qwen3.5-0.8B", "Qwen3.5-27B", "gpt-oss-20b")

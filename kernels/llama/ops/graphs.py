@@ -24,7 +24,8 @@ class CaseGraph:
         for repeat in range(repeats):
             first = ggml.graph_n_nodes(self.handle)
             self._output = op.build(self._builder, repeat)
-            ggml.build_forward_expand(self.handle, self._output)
+            for node in (self._output, *op.build_following(self._builder)):
+                ggml.build_forward_expand(self.handle, node)
             self._used_bytes = self._place_results(first)
         # ggml's router fusion reads the node after its pattern without checking that there is one.
         ggml.build_forward_expand(self.handle, ggml.reshape_2d(context, self._builder.input(F32, 0, 1, 1, 1), 1, 1))

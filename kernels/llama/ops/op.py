@@ -68,6 +68,10 @@ class Op(ABC):
     def build(self, graph: GraphBuilder, repeat: int) -> int:
         """Create the nodes of one repeat of the op, and return its output tensor."""
 
+    def build_following(self, graph: GraphBuilder) -> tuple[int, ...]:
+        """Create any nodes that must follow each repeat for the op to cost what it does in a model."""
+        return ()
+
     def checked_output(self, graph: GraphBuilder, output: int) -> Bytes:
         """Copy from the device the part of the output that `error` is given."""
         return graph.read(output)

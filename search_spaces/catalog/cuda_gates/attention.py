@@ -1,7 +1,15 @@
 """The gates that choose a kernel for attention and for gated delta net."""
 
-from search_spaces.attention import ATTENTION_OP, CACHE_STEP, DELTA_NET_OP, INPUT_TYPE, MAX_DEPTH, MAX_GQA_RATIO
-from search_spaces.catalog.cuda_gates.declaration import CudaGate, Default, HasKernel, KernelOf, Marker
+from search_spaces.attention import (
+    ATTENTION_OP,
+    CACHE_STEP,
+    DELTA_NET_OP,
+    INPUT_TYPE,
+    MAX_DEPTH,
+    MAX_GQA_RATIO,
+    PROMPT_ATTENTION_OP,
+)
+from search_spaces.catalog.cuda_gates.declaration import CudaGate, Default, HasKernel, KernelOf, LacksKernel, Marker
 from search_spaces.catalog.cuda_gates.sites import AttentionChoice, Expression
 
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F8_E4M3")
@@ -24,6 +32,8 @@ GATES = (
         ops=(ATTENTION_OP,),
         types=(INPUT_TYPE,),
         from_arch=75,
+        # In a whole model on an H200, the MMA kernel cost up to 5 us more than it did here. That is 9% of a case.
+        least_gain=1.1,
         site=AttentionChoice(
             file="fattn.cu",
             function="ggml_cuda_get_best_fattn_kernel",
@@ -60,6 +70,36 @@ GATES = (
             *(Default("vector", when={"head_size": (size, size)}) for size in (64, 128, 256)),
             Default("mma"),
         ),
+    ),
+    CudaGate(
+        name="fattn_whole_tiles",
+        about="Whether flash attention on a large batch of one sequence gives each block a whole tile. Stream-k "
+        "otherwise shares out the work evenly, including the part that the causal mask skips.",
+        values=(False, True),
+        per=("depth",),
+        ops=(PROMPT_ATTENTION_OP,),
+        types=(INPUT_TYPE,),
+        from_arch=89,
+        # The function's own checks stay: the mask must be scanned, and the tiles must nearly fill the card.
+        site=Expression(
+            file="fattn-common.cuh",
+            within="launch_fattn",
+            pattern=r"(?<=prefer_whole_tiles = )GGML_CUDA_CC_IS_NVIDIA\(cc\) && cc == GGML_CUDA_CC_GB10",
+            is_safety_check=False,
+            function="ggml_cuda_fattn_prefers_whole_tiles",
+            arguments={
+                "cc": "cc",
+                "depth": "n_kv_cols - FATTN_KQ_STRIDE",
+                "n_seqs": "Q->ne[3]",
+                "has_kv_rows": "kv_rows != nullptr",
+            },
+            parameters={"depth": "depth"},
+            # A unified KV cache is read through a list of rows, which is never timed.
+            only_at={"n_seqs": "1", "has_kv_rows": "false"},
+        ),
+        only_with=Marker("prefer_whole_tiles", "this llama.cpp has no choice between whole tiles and stream-k"),
+        shown_by=LacksKernel("stream_k_fixup", "whole-tiles"),
+        defaults=(Default(True, on="sm_121"), Default(False)),
     ),
     CudaGate(
         name="gdn_mma",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from search_spaces.attention import ATTENTION_OP, DELTA_NET_OP
+from search_spaces.attention import ATTENTION_OP, DELTA_NET_OP, PROMPT_ATTENTION_OP
 from search_spaces.work import DENSE_OPS, MATMUL_OPS, ROUTER_OP
 
 
@@ -29,5 +29,6 @@ FAMILIES = (
     CudaFamily(name="cublas", ops=DENSE_OPS, kernels={_BEFORE_CUBLAS: "cublas"}, min_batch=CUBLAS_BATCHES[0]),
     CudaFamily(name="topk", ops=(ROUTER_OP,), kernels={}),
     CudaFamily(name="attention", ops=(ATTENTION_OP,), kernels={}),
+    CudaFamily(name="prompt-attention", ops=(PROMPT_ATTENTION_OP,), kernels={}),
     CudaFamily(name="delta-net", ops=(DELTA_NET_OP,), kernels={}),
 )

@@ -161,7 +161,7 @@ def test_every_gate_has_a_rule_for_every_type_that_it_reaches():
     families = {family.name for family in stored_run.space.routes}
     gates = {gate.name for gate in table.gates if set(gate.routes) <= families} - {"fuse_topk_moe"}
     # This workload has no attention, no gated delta net and no batch that needs MMQ's wide tiles.
-    gates -= {"fattn_kernel", "gdn_mma", "mmq_occupancy"}
+    gates -= {"fattn_kernel", "fattn_whole_tiles", "gdn_mma", "mmq_occupancy"}
     expected = {(gate, name) for gate in gates for name in ("Q4_0", "Q4_K")}
     assert {(rule.gate, rule.type) for rule in table.rules if rule.gate != "mmq_occupancy"} == expected | {
         ("fuse_topk_moe", "F32")
@@ -187,3 +187,17 @@ def test_a_proposal_that_had_no_confirmation_rounds_changes_nothing():
     table = decide(replace(stored_run, rounds=cut_short))
     assert not table.changed
     assert rule_of(table, "mmq_few_min_batch", "Q4_K").verdict == "undecided"
+
+
+def test_a_gate_whose_timings_forecast_badly_needs_its_larger_gain_at_every_size():
+    gains = {1: 1.04, 2: 1.08, 3: 1.15, 4: 1.5}
+
+    def time_of(variant, case):
+        return 100 / gains[case.batch] if variant.settings else 100
+
+    def changed(**fields):
+        bench = ScriptedBench(one_gate(per=("batch",), **fields), time_of, noise=0.001)
+        return [rule.when for rule in run(bench, memory_store(), uses({"model": [1024]}, gains)).changed]
+
+    assert changed() == [{"batch": (1, 4)}]
+    assert changed(least_gain=1.1) == [{"batch": (3, 4)}]

@@ -11,7 +11,7 @@ from search_spaces.catalog.cuda_gates.declaration import CudaGate
 from search_spaces.catalog.cuda_gates.sites import Expression, Return
 from search_spaces.records.table import Rule
 
-_PARAMETER_TYPES = {"type": "ggml_type", "cc": "int"}
+_PARAMETER_TYPES = {"type": "ggml_type", "cc": "int", "has_kv_rows": "bool"}
 
 
 @dataclass(frozen=True)

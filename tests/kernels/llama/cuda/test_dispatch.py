@@ -34,12 +34,13 @@ OLDER_RELEASES = [pytest.param(version, marks=pytest.mark.matrix) for version in
 WIDE = Variant.of("mmvq", {"mmvq_nwarps": 2, "mmvq_rows_per_block": 4})
 F32_OUTPUT = Variant.of("cublas", {"cublas_f32_output": True})
 TWO_BLOCKS = Variant.of("mmq", {"mmq_occupancy": 2})
+WHOLE_TILES = Variant.of("prompt-attention", {"fattn_whole_tiles": True})
 BATCHES = (*range(1, 10), 32, 512)
 matmul = partial(Case, "matmul", "Q4_K")
 
 
-def attention(depth, kv_type="F16"):
-    return at_step(attention_case(head_size=128, heads=32, kv_heads=8), 1, depth, kv_type)
+def attention(depth, kv_type="F16", batch=1):
+    return at_step(attention_case(head_size=128, heads=32, kv_heads=8), batch, depth, kv_type)
 
 
 def delta_net(batch):
@@ -55,7 +56,7 @@ def cases_for(tree):
     """The matmuls of two models, and few enough cases of the other ops that their kernels compile quickly."""
     space, models = cuda_job.space_for(tree, (), False), load_models(["Llama-3.1-8B", "Qwen3-30B-A3B"])
     matmuls = [case for case in cases_of(workload_for(space, ["Q4_K"], models)) if case.batch in BATCHES]
-    others = [attention(512), attention(16384), attention(512, "Q8_0"), delta_net(128)]
+    others = [attention(512), attention(16384), attention(512, "Q8_0"), attention(0, batch=1024), delta_net(128)]
     return matmuls + [case for case in others if space.groups_for([case])]
 
 
@@ -162,6 +163,8 @@ def test_with_no_overrides_each_case_takes_the_family_that_the_untouched_gates_g
         (DEFAULT, attention(16384), "ok", "attention vector"),
         (Variant.of("attention", {"fattn_kernel": "mma"}), attention(16384), "ok", "attention mma"),
         (Variant.of("attention", {"fattn_kernel": "mma"}), attention(512, "Q8_0"), "ok", "attention mma"),
+        (DEFAULT, attention(0, batch=1024), "ok", "prompt-attention"),
+        (WHOLE_TILES, attention(0, batch=1024), "ok", "prompt-attention whole-tiles"),
         (DEFAULT, delta_net(128), "ok", "delta-net"),
         (Variant.of("delta-net", {"gdn_mma": True}), delta_net(128), "ok", "delta-net mma"),
         (Variant.of("delta-net", {"gdn_mma": True}), delta_net(63), "ineligible", "delta-net"),
@@ -212,7 +215,8 @@ def test_the_patched_backend_launches_what_the_table_says(version, tmp_path, mon
         "mmvq_nwarps",
         "fuse_mm_glu",
         "fuse_topk_moe",
-        *space.by_name.keys() & {"mmq_max_batch", "cublas_f32_output", "mmq_occupancy", "fattn_kernel", "gdn_mma"},
+        *space.by_name.keys() & {"mmq_max_batch", "cublas_f32_output", "mmq_occupancy"},
+        *space.by_name.keys() & {"fattn_kernel", "fattn_whole_tiles", "gdn_mma"},
     }
 
 

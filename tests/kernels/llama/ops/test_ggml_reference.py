@@ -69,6 +69,7 @@ def attention_cases():
         attention_case(head_size=size, heads=heads, kv_heads=2) for size, heads in ((64, 16), (128, 8), (256, 12))
     )
     cases = [at_step(shape, *step) for shape in shapes for step in ((1, 0, "F16"), (3, 2048, "Q8_0"))]
+    cases += [at_step(attention_case(head_size=64, heads=8, kv_heads=2), 1024, depth, "F16") for depth in (0, 1024)]
     cases.append(delta_net_case(head_size=128, heads=48, key_heads=16)._replace(batch=256))
     return [*cases, *odd_shape_cases("F32", cases)]
 

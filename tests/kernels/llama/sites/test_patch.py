@@ -29,7 +29,7 @@ pytestmark = pytest.mark.slow
 
 FEW, MAIN = f"{CUDA}/mmq-few.cu", f"{CUDA}/ggml-cuda.cu"
 RELEASES = ["0.3.35", "0.3.36", PINNED]
-NEWEST_GATES = {"mmq_few_min_batch", "mmq_occupancy", "gdn_mma"}
+NEWEST_GATES = {"mmq_few_min_batch", "mmq_occupancy", "fattn_whole_tiles", "gdn_mma"}
 POINTS = list(product(range(1, 9), (1, 2047, 2048, 3071, 3072, 4095, 4096, 8191, 8192), (127, 128, 129)))
 
 
