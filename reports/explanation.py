@@ -9,8 +9,7 @@ from reports.layout import grid, literal, section
 from reports.summary import describe_gain
 from reports.whole_models import describe_model, describe_test
 from search_spaces.records.explanation import Explanation
-from search_spaces.records.table import describe_when
-from search_spaces.work import show
+from search_spaces.records.table import describe_value, describe_when
 
 
 def explanation(explained: Explanation) -> Group:
@@ -28,7 +27,7 @@ def _untuned(explained: Explanation) -> Iterator[Group]:
     for gate in explained.gates if not table.rules else ():
         why = table.skipped.get(gate.name, "this table's tune did not time it")
         defaults = [each for each in table.settings if each.gate == gate.name]
-        rows = [[each.type or "all", describe_when(each.when), show(each.value)] for each in defaults]
+        rows = [[each.type or "all", describe_when(each.when), describe_value(each.value)] for each in defaults]
         yield section(f"{gate.name} keeps its defaults, since {why}", grid(["type", "when", "default"], rows))
 
 

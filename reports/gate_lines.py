@@ -5,10 +5,10 @@ from itertools import groupby, product
 from typing import NamedTuple
 
 from search_spaces.records.results import Origin
-from search_spaces.records.table import Rule, Table, describe_when
+from search_spaces.records.table import Rule, Table, describe_value, describe_when
 from search_spaces.space import AXES, Axis, Range, Setting, When, holds
 from search_spaces.weight_types import in_ggml_order
-from search_spaces.work import Case, show
+from search_spaces.work import Case
 
 
 class Cell(NamedTuple):
@@ -118,4 +118,4 @@ def _cell(origin: Origin, settings: Sequence[Setting], gates: Sequence[str], cas
 
 def _value_text(setting: Setting) -> str:
     is_certain = setting.by_cols is None or (isinstance(setting, Rule) and setting.verdict == "changed")
-    return show(setting.value) if is_certain else f"({show(setting.value)} or {setting.by_cols})"
+    return describe_value(setting.value) if is_certain else f"({describe_value(setting.value)} or {setting.by_cols})"

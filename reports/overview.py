@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from reports.summary import HEADLINE_BATCH, describe_memory, is_router, model_gains, rule_status
+from reports.summary import HEADLINE_BATCH, is_router, model_gains, rule_status
 from reports.text import counted, joined
 from search_spaces.catalog.profiles import short_name
 from search_spaces.models.scenarios import LONG_PROMPT, USUAL_MICRO_BATCH
-from search_spaces.records.table import Rule, Table, describe_when
-from search_spaces.work import show
+from search_spaces.records.table import Rule, Table, describe_value, describe_when
 
 Rows = list[list[str]]
 _MOST_MODELS, _MOST_BATCHES = 6, 8
@@ -34,17 +33,13 @@ class Change(NamedTuple):
         cells = [self.group, first.type or "all", describe_when(first.when), default, tuned, gain]
         return [*cells, rule_status(first)] if table.is_llama else cells
 
-    @property
-    def note(self) -> str:
-        return joined("; ", self.rules[0].reason, describe_memory(self.rules[0]))
-
 
 def _default(rule: Rule) -> str:
-    return show(rule.shipped)
+    return describe_value(rule.shipped)
 
 
 def _tuned(rule: Rule) -> str:
-    return show(rule.value)
+    return describe_value(rule.value)
 
 
 def changes_by_worth(table: Table) -> list[Change]:

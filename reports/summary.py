@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from search_spaces.records.table import Crossover, Gain, Rule, Table, describe_when
+from search_spaces.records.table import Crossover, Gain, Rule, Table, describe_value, describe_when
 from search_spaces.weight_types import WEIGHT_TYPES
-from search_spaces.work import ROUTER_TYPE, show
+from search_spaces.work import ROUTER_TYPE
 
 # llama.cpp's mean gains cover the batches used in decoding. Larger ones are timed only so that no rule slows them.
 HEADLINE_BATCH = 8
@@ -47,7 +47,7 @@ def describe_memory(rule: Rule) -> str:
 def rule_cells(rule: Rule) -> list[str]:
     """Return a rule's type, condition, default value, tuned value and gain as text."""
     gain = describe_gain(rule.gain, rule.interval)
-    tuned = show(rule.value) if rule.verdict == "changed" or rule.by_cols is None else "same"
+    tuned = describe_value(rule.value) if rule.verdict == "changed" or rule.by_cols is None else "same"
     return [rule.type or "all", describe_when(rule.when), rule.default_text, tuned, gain]
 
 

@@ -14,14 +14,14 @@ from reports import overview, summary, whole_models
 from reports.conditions import describe_conditions
 from reports.layout import aligned, figure_grids, literal, section
 from reports.text import joined, printable
-from search_spaces.records.table import Rule, Table, describe_when
-from search_spaces.work import show
+from search_spaces.records.table import Rule, Table, describe_value, describe_when
 
 _WIDTH = 80
 # The brief report lists at most this many failed variants, and only the changed rules of a table with more rules.
 _BRIEF_FAILURES, _BRIEF_RULES = 8, 24
 # The first screen of a report has at most this many lines of changes, notes and gates by importance.
 _ANSWER_LINES, _ANSWER_NOTES, _IMPORTANT_GATES = 14, 2, 6
+_WHEN_WIDTH = 16
 _STYLES = {"changed": "green", "undecided": "yellow", "masked": "dim", "kept": ""}
 
 
@@ -55,18 +55,26 @@ def answer(table: Table, source: str = "", db: str | None = None, *, is_complete
 
 def _largest_changes(table: Table) -> Iterator[Group]:
     changes = overview.changes_by_worth(table)
-    rows = [overview.change_titles(table), *(change.cells(table) for change in changes[:_ANSWER_LINES])]
-    title, *lines = aligned([[*row[:2], _short(row[2]), *row[3:]] for row in rows], gap=1)
+    rows, notes = [overview.change_titles(table)], []
+    for change in changes[:_ANSWER_LINES]:
+        gate, weight_type, when, *rest = change.cells(table)
+        # A long condition goes on a line of its own, so that it does not widen every row.
+        is_long = len(_short(when)) > _WHEN_WIDTH
+        rows.append([gate, weight_type, "below" if is_long else _short(when), *rest])
+        notes.append(joined("; ", _short(when) * is_long, change.rules[0].reason))
+    title, *lines = aligned(rows, gap=1)
     shown: list[RenderableType] = []
     count = used = 0
-    for change, line in zip(changes, lines, strict=False):
-        used += len(textwrap.wrap(line, _WIDTH)) + len(textwrap.wrap(change.note, _WIDTH - 4))
+    for line, note in zip(lines, notes, strict=True):
+        used += len(textwrap.wrap(line, _WIDTH)) + len(textwrap.wrap(note, _WIDTH - 4))
         if count and used > _ANSWER_LINES:
             break
-        shown += [literal(line, "green"), *([_indented(change.note)] if change.note else [])]
+        shown += [literal(line, "green"), *([_indented(note)] if note else [])]
         count += 1
     if more := len(changes) - count:
         shown.append(literal(f"and {more} more"))
+    if extra_mib := max((rule.extra_mib or 0 for rule in table.changed), default=0):
+        shown.append(literal(f"These rules need up to {extra_mib} MiB more temporary memory."))
     if changes:
         yield section("Changes, by their gain where they apply", literal(title, "underline"), *shown)
 
@@ -160,7 +168,7 @@ def _reason(rule: Rule) -> str:
         return joined("; ", rule.reason, summary.describe_memory(rule))
     if rule.tried == rule.shipped:
         return ""  # Only another gate of the group was changed, and that gate's rule reports it.
-    tried = joined(", ", f"tried {show(rule.tried)}", summary.describe_gain(rule.gain, rule.interval))
+    tried = joined(", ", f"tried {describe_value(rule.tried)}", summary.describe_gain(rule.gain, rule.interval))
     return joined(": ", tried, rule.reason)
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 from search_spaces.tiles import tile_width
 
 Value = bool | int | str
+# The value of a `max` cutoff that has no limit. It is the largest C int.
+ALWAYS = 2**31 - 1
 
 # The ops of a model. `matmul_add` and `glu` are the groups that an engine may fuse into one launch.
 DENSE_OPS = ("matmul", "matmul_add", "glu", "lm_head")

@@ -20,10 +20,9 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from reports.summary import is_router
 from reports.text import joined, printable
 from search_spaces.models.scenarios import MICRO_BATCHES
-from search_spaces.records.table import Crossover, Interval, Rule, Table, describe_when
+from search_spaces.records.table import Crossover, Interval, Rule, Table, describe_value, describe_when
 from search_spaces.records.verification import ModelResult
 from search_spaces.weight_types import in_ggml_order
-from search_spaces.work import show
 
 _P = ParamSpec("_P")
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Each line has its own marker too.
@@ -191,7 +190,7 @@ def _mark_cutoffs(axes: Axes, table: Table, crossover: Crossover, line: Line2D) 
 
 def _describe_rule(rule: Rule) -> str:
     where = joined(", ", rule.type, describe_when(rule.when))
-    return f"{rule.gate} {rule.default_text} → {show(rule.value)}" + f" ({where})" * bool(where)
+    return f"{rule.gate} {rule.default_text} → {describe_value(rule.value)}" + f" ({where})" * bool(where)
 
 
 def _label(text: str, most: int = 48) -> str:

@@ -8,7 +8,7 @@ from search_spaces.formats import omitted_if
 from search_spaces.records.results import Conditions, DeviceAndSource, Origin
 from search_spaces.records.verification import ModelResult
 from search_spaces.space import Gate, Setting, When, look_up
-from search_spaces.work import Case, Value, show
+from search_spaces.work import ALWAYS, Case, Value, show
 
 Verdict = Literal["changed", "kept", "undecided", "masked"]
 Interval = tuple[float, float]
@@ -34,7 +34,7 @@ class Rule(Setting):
 
     @property
     def default_text(self) -> str:
-        return show(self.shipped) + ("" if self.by_cols is None else f" or {show(self.by_cols)} by cols")
+        return describe_value(self.shipped) + ("" if self.by_cols is None else f" or {show(self.by_cols)} by cols")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +149,10 @@ class Table(DeviceAndSource):
         if unknown := more.keys() - known:
             raise TypeError(f"no gate of this table has a dimension called {min(unknown)!r}; check its spelling")
         return look_up(self.settings, gate, Case("", type, rows, cols, batch, experts).with_dimensions(**more))
+
+
+def describe_value(value: Value) -> str:
+    return "no limit" if value == ALWAYS else show(value)
 
 
 def describe_when(when: When) -> str:

@@ -1,8 +1,8 @@
 """Tables made up for tests."""
 
 from search_spaces.catalog.cuda_gates import llama_cuda_space
-from search_spaces.catalog.cuda_gates.declaration import ALWAYS
 from search_spaces.records.table import Rule, Table
+from search_spaces.work import ALWAYS
 
 ONE_TOKEN = {"batch": (1, 1), "head_size": (128, 128), "gqa_ratio": (4, 4), "kv_type": ("F16", "F16")}
 

@@ -84,11 +84,19 @@ def decide_types(stored_runs: Sequence[StoredRun], policy: Policy) -> Iterator[T
             yield TypeResult(name, cards, is_usable)
             continue
         space = first.space.for_type(name)
+        space = replace(space, fixed=(*space.fixed, *gates_that_some_lack(stored_runs)))
         proposer = Proposer(simulation_of(space, cards, choosing), policy)
         simulation = simulation_of(space, cards, judging)
         own = [each for each in withdrawn if each.type == name]
         findings = judge_after_withdrawals(simulation, proposer.propose(), own, policy)
         yield TypeResult(name, cards, is_usable, Decision(proposer, simulation, findings, policy))
+
+
+def gates_that_some_lack(stored_runs: Sequence[StoredRun]) -> dict[str, str]:
+    """Name a card for each gate that only other cards' runs have. A joint table leaves such a gate alone."""
+    names = dict.fromkeys(name for each in stored_runs for name in each.space.by_name)
+    lacking = ((name, each) for name in names for each in stored_runs if name not in each.space.by_name)
+    return {name: each.device_and_source.device for name, each in lacking}
 
 
 def simulation_of(space: Space, cards: Sequence[Measurements], stages: Sequence[Stage]) -> DispatchSimulation:

@@ -13,7 +13,7 @@ from search_spaces.space import Space
 from search_spaces.weight_types import mmq_rounds_to_4_bits
 from search_spaces.work import Variant
 from tuner.deciding import switch_rules, whole_models
-from tuner.deciding.by_type import TypeResult, decide_types
+from tuner.deciding.by_type import TypeResult, decide_types, gates_that_some_lack
 from tuner.deciding.changes import Policy, RuleRange, split
 from tuner.deciding.rules import rounded
 from tuner.statistics.estimates import Estimate
@@ -70,6 +70,10 @@ def table_of(stored_runs: Sequence[StoredRun], results: Iterable[TypeResult]) ->
     notes = ["One number per case: decided on point estimates, with no intervals."] if exact else []
     notes += ["Decided for these cards together; gains come from the rounds that chose the rules."] * together
     notes += _accuracy_notes(first, changed)
+    lacking = {
+        gate: f"the tune of {card} is from before this gate; tune that card again"
+        for gate, card in gates_that_some_lack(stored_runs).items()
+    }
     devices = " + ".join(each.device_and_source.device for each in stored_runs)
     table = Table(
         **asdict(replace(first.device_and_source, device=devices)),
@@ -88,7 +92,7 @@ def table_of(stored_runs: Sequence[StoredRun], results: Iterable[TypeResult]) ->
             for card, runs in zip(stored_runs, current, strict=True)
             for run in runs
         ),
-        skipped=first.space.skipped,
+        skipped=first.space.skipped | lacking,
         noise_floor=round(float(np.median(noise)), 5) if any(noise) else None,
         conditions={} if together else _conditions(first),
         switches=first.space.switches,

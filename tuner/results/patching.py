@@ -15,6 +15,7 @@ from reports.text import counted, printable
 from search_spaces.catalog.profiles import adreno_generation, llama_opencl_space, unmeasured_cards
 from search_spaces.errors import GatetuneError, InputError
 from search_spaces.records.table import Table
+from tuner.deciding.by_type import gates_that_some_lack
 from tuner.progress import Listener
 from tuner.results.cards import Cards, by_architecture
 from tuner.results.lookup import Found
@@ -56,7 +57,11 @@ def patchable(found: Sequence[Found], listener: Listener) -> list[Cards]:
         )
     for table in others:
         listener.say(f"Leaving out {table.device}: its table is for the {table.kernels} kernels")
-    return [*by_architecture(cuda), *(Cards([each]) for each in adrenos)]
+    groups = by_architecture(cuda)
+    for cards in (cards for cards in groups if cards.found[1:]):
+        for gate in gates_that_some_lack(cards.stored_runs):
+            listener.say(f"Skipping {gate}: {cards.table.skipped[gate]}")
+    return [*groups, *(Cards([each]) for each in adrenos)]
 
 
 def checked_files(tree: Tree, tables: Sequence[Table], force: bool, listener: Listener) -> dict[str, str]:

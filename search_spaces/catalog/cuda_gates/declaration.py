@@ -8,8 +8,6 @@ from search_spaces.work import Value
 
 # In a gate's `types`, this stands for every quantized type that the source supports.
 QUANTIZED = "quantized"
-# The value of a `max` cutoff that has no limit. It is the largest C int.
-ALWAYS = 2**31 - 1
 
 
 @dataclass(frozen=True)

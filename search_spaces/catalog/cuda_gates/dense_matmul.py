@@ -1,7 +1,6 @@
 """The gates that choose a kernel for a dense matmul."""
 
 from search_spaces.catalog.cuda_gates.declaration import (
-    ALWAYS,
     QUANTIZED,
     CudaGate,
     Cutoff,
@@ -11,7 +10,7 @@ from search_spaces.catalog.cuda_gates.declaration import (
 )
 from search_spaces.catalog.cuda_gates.families import CUBLAS_BATCHES
 from search_spaces.catalog.cuda_gates.sites import Expression, PassIn, Return
-from search_spaces.work import DENSE_OPS
+from search_spaces.work import ALWAYS, DENSE_OPS
 
 _WITH_MMQ = "Q1_0 Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ1_S IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S"
 _WITH_MMQ += " IQ4_NL IQ4_XS MXFP4 NVFP4"

@@ -118,6 +118,19 @@ def test_a_joint_rule_is_verified_once_every_card_has_gained_by_it_and_each_resu
     assert "32 layers, -fa 0, on Two" in markdown([joint])
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_joint_table_leaves_alone_a_gate_that_one_cards_tune_lacks(order):
+    new = tuned()[0]
+    old = replace(
+        new,
+        space=replace(new.space, gates=tuple(gate for gate in new.space.gates if gate.name != "kernel")),
+        device_and_source=replace(new.device_and_source, device="Old"),
+    )
+    joint = decide(*[new, old][::order])
+    assert {rule.gate for rule in joint.changed} == {"cutoff"}
+    assert "the tune of Old is from before this gate" in joint.skipped["kernel"]
+
+
 def test_the_report_names_the_serving_tests_and_the_smallest_micro_batch_that_is_fastest():
     shipped = dict(zip(MICRO_BATCHES, (3000, 5000, 6000, 8000, 10000, 10050, 10000), strict=True))
     gains = dict(zip(MICRO_BATCHES, (1, 1, 1.01, 1.1, 1.4, 1.9, 2.1), strict=True))
