@@ -11,7 +11,7 @@ from reports.conditions import LABELS, describe_origin, label_and_unit
 from reports.curves import Curves
 from reports.gate_lines import Cell, Line, gate_lines, groups, types_of
 from reports.layout import Columns, grid, literal, section
-from reports.summary import grouped_crossovers, model_gains
+from reports.summary import HEADLINE_BATCH, grouped_crossovers, model_gains
 from reports.text import joined
 from search_spaces.records.comparison import Comparison
 from search_spaces.records.table import Table
@@ -67,6 +67,8 @@ def _figures(compared: Comparison, is_full: bool) -> Columns:
 
 def _facts(table: Table, bandwidth_share: float | None) -> dict[str, str]:
     gains = model_gains(table)
+    # Not every tune has timed prompts, so the gain that devices are compared by leaves them out.
+    usual = [each for each in gains if max(each.by_batch) <= HEADLINE_BATCH or not table.is_llama] or gains
     verified = sum(rule.verified for rule in table.changed)
     conditions = dict.fromkeys(LABELS, "") | {name: str(value) for name, value in table.conditions.items()}
     return {
@@ -78,7 +80,7 @@ def _facts(table: Table, bandwidth_share: float | None) -> dict[str, str]:
         "driver": table.driver,
         "rules changed": "" if table.origin == "shipped" else f"{len(table.changed)} of {len(table.rules)}",
         "of those, verified": str(verified) if table.changed and table.is_llama else "",
-        "gain over default": f"{geometric_mean(each.overall for each in gains):.3f}" if gains else "",
+        "gain over default": f"{geometric_mean(each.overall for each in usual):.3f}" if gains else "",
         "lowest gain": f"{min(each.worst.gain for each in gains):.3f}" if gains else "",
         "noise floor": "" if table.noise_floor is None else f"{table.noise_floor:.2%}",
         "share of bandwidth": "" if bandwidth_share is None else f"{bandwidth_share:.0%} at n=1",

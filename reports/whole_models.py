@@ -15,6 +15,7 @@ from search_spaces.records.verification import ModelResult, Speedup
 SPEEDUP_COLUMNS = ("Test", "t/s default", "t/s patched", "Speedup (95% interval)", "Control")
 # A larger micro-batch takes more memory, so it counts as better only if it is this much faster.
 _BETTER = 1.01
+_NOISY = 0.05
 
 
 def describe_model(result: ModelResult) -> str:
@@ -53,6 +54,17 @@ def mean_speedup(*results: ModelResult) -> float:
     return geometric_mean(each.gain for each in speedups if each.test == "prompt" and each.batch <= HEADLINE_BATCH)
 
 
+def noise_of(result: ModelResult) -> float:
+    """Return how far the widest interval of a prompt test reaches above its speedup."""
+    return max(each.interval[1] / each.gain for each in result.speedups if each.test == "prompt") - 1
+
+
+def describe_noise(table: Table) -> str:
+    """Warn if the speedups are too uncertain to be read without their intervals."""
+    noise = max(map(noise_of, table.whole_models), default=0)
+    return f"The whole models' speedups are uncertain by up to {noise:.0%}; verify again." * (noise >= _NOISY)
+
+
 def describe_best_micro_batch(result: ModelResult) -> str:
     """Say at which micro-batch the patched build reads a long prompt fastest, if all from the usual on were timed."""
     prompts = {each.batch: each for each in result.speedups if (each.test, each.tokens) == ("prompt", LONG_PROMPT)}
@@ -78,10 +90,9 @@ def sections(table: Table, width: int) -> Iterator[Group]:
         large = [each for each in result.speedups if each not in small]
         parts = [small, large] if small and len(large) > 1 else [result.speedups]
         grids = [Group(*figure_grids(_by_batch(part), width)) for part in parts]
-        noise = max(each.interval[1] / each.gain for each in result.speedups if each.test == "prompt") - 1
         checks = f"{result.launches_confirmed} launches confirmed, logits within {result.logits_error:g}"
         lines = (
-            f"Prompt mean {mean_speedup(result):.3f}, noise {noise:.1%}; {checks}",
+            f"Prompt mean {mean_speedup(result):.3f}, noise {noise_of(result):.1%}; {checks}",
             describe_best_micro_batch(result),
         )
         yield section(f"Whole model: {describe_model(result)}", *grids, *map(literal, filter(None, lines)))

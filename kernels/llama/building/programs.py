@@ -86,8 +86,8 @@ class Programs:
         assert draft is not None
         build = ServerBuild(self.folder / Speculation.program, self.environment)
         with serving([build.program, *flags, *build.draft_flags(draft)], build.env, _TIMEOUT_S) as server:
-            # The first request captures the CUDA graphs.
-            _, *timed = (server.complete([1, 2, 3], _SPECULATED_TOKENS, seed=0, temperature=0) for _ in range(3))
+            # The first request captures the CUDA graphs. The second can be slow too, which a median leaves out.
+            _, *timed = (server.complete([1, 2, 3], _SPECULATED_TOKENS, seed=0, temperature=0) for _ in range(4))
         if any(each.timings and not each.timings.get("draft_n") for each in timed):
             raise GatetuneError(f"llama-server drafted nothing with {draft.name}; give another draft model")
         return _SPECULATED_TOKENS, [each.seconds for each in timed]

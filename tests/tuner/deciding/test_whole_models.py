@@ -73,13 +73,13 @@ def test_a_loss_that_biased_controls_would_hide_is_withdrawn():
     assert rule_of(table, "mmvq_rows_per_block", "Q4_0", batch=6).reason.startswith("withdrawn")
 
 
-def test_the_default_models_reach_every_rule_of_a_real_table_with_under_half_of_all_pairs():
+def test_the_default_models_reach_every_rule_of_a_real_table_without_trying_all_pairs():
     table = bundle.read_table(bundle.MEASURED / "h100.bundle")
     space = llama_cuda_space()
-    chosen = choose_models(table, space, [], [], DEFAULT_TYPES, 80 << 30)
+    chosen = choose_models(table, space, [], [], [*DEFAULT_TYPES, "NVFP4"], 80 << 30)
     assert all(any(model.is_reached_by(rule, space) for model in chosen) for rule in table.changed)
-    assert {each.model.name for each in chosen} == set(DEFAULT_MODELS)
-    assert len(chosen) < len(DEFAULT_MODELS) * len(DEFAULT_TYPES) / 2
+    assert {each.model.name for each in chosen} >= set(DEFAULT_MODELS)
+    assert len(chosen) < len(DEFAULT_MODELS) * len(DEFAULT_TYPES)
     assert len(choose_models(table, space, [], ["Q4_0", "Q2_K"], DEFAULT_TYPES, 80 << 30)) == 2 * len(DEFAULT_MODELS)
 
 

@@ -13,7 +13,7 @@ from reports.gate_lines import Cell, gate_lines
 from search_spaces.catalog.profiles import default_space, profiles
 from search_spaces.errors import InputError
 from search_spaces.records.results import SAMPLE_COLUMNS, Check, DeviceAndSource, Round, StoredRun
-from search_spaces.records.table import Crossover
+from search_spaces.records.table import Crossover, Gain
 from search_spaces.work import DEFAULT, Case, Use, Variant
 from tests.stand_ins.tables import changed, cuda_table, every_gate
 from tuner.results.comparing import MAX_SAMPLED, compare
@@ -139,3 +139,12 @@ def test_names_stay_text_and_an_ascii_terminal_gets_ascii():
     lines = screen("red-card", "rtx-4090", encoding="ascii")
     assert lines[0].startswith("red-card: [red]card ,")
     assert "Q4_0 red-card #|_ 2.00 0.50" in lines
+
+
+def test_the_gain_that_devices_are_compared_by_leaves_out_prompts_which_only_some_have_timed():
+    small = Gain(model="model", quant="Q4_0", batch=1, gain=1.1)
+    add("One", TO_MMQ, gains=(small, replace(small, batch=512, scenario="prompt", gain=2.0)))
+    add("Two", TO_MMQ, gains=(small,))
+    console = Console(file=io.StringIO(), width=100)
+    console.print(comparison(compare(["One", "Two"])))
+    assert "gain over default 1.100 1.100" in " ".join(console.file.getvalue().split())

@@ -1,0 +1,36 @@
+"""The first screen of a report."""
+
+import io
+from dataclasses import replace
+
+import pytest
+from rich.console import Console
+
+from db import bundle
+from reports.terminal import answer
+
+
+@pytest.fixture(scope="module")
+def table():
+    return bundle.read_table(bundle.MEASURED / "h100.bundle")
+
+
+def shown(table):
+    console = Console(file=io.StringIO(), width=80)
+    console.print(answer(table))
+    return console.file.getvalue()
+
+
+def test_a_long_condition_does_not_wrap_the_rows_of_other_changes(table):
+    lines = shown(table).splitlines()
+    rows = [line for line in lines if line.startswith(("mmq_max_batch", "fattn_kernel"))]
+    assert rows and all(row.endswith(("verified", "kernel-only")) for row in rows)
+    assert "no limit" in rows[0] and any(line.startswith("    depth ") for line in lines)
+
+
+@pytest.mark.parametrize(("reach", "warns"), [(1.02, False), (1.2, True)])
+def test_wide_intervals_of_whole_models_are_pointed_out(table, reach, warns):
+    result = table.whole_models[0]
+    speedups = tuple(replace(each, interval=(each.gain / reach, each.gain * reach)) for each in result.speedups)
+    text = shown(replace(table, whole_models=(replace(result, speedups=speedups),)))
+    assert ("uncertain by up to 20%" in text, "uncertain" in text) == (warns, warns)
