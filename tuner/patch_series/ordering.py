@@ -41,6 +41,11 @@ class Step(NamedTuple):
     # The share of the time that it saves in each use, after the steps before it.
     shares: dict[Use, float]
 
+    @property
+    def gain_per_line(self) -> float:
+        worths = {id(unit.worth): unit.worth for unit in self.units}
+        return sum(worth.overall(self.shares) for worth in worths.values()) / self.added_lines
+
 
 class Plan(NamedTuple):
     steps: list[Step]
@@ -90,7 +95,7 @@ def plan_series(units: Sequence[Unit], count_lines: CountLines, *, keeps_all: bo
                 steps[group] = Step(sound, count_lines(sound), _shares(sound, taken))
         if not (useful := {group: step for group, step in steps.items() if step.added_lines}):
             break
-        group = max(useful, key=lambda each: sum(useful[each].shares.values()) / useful[each].added_lines)
+        group = max(useful, key=lambda each: useful[each].gain_per_line)
         plan.steps.append(useful[group])
         taken += useful[group].units
         del waiting[group]

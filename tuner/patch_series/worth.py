@@ -1,7 +1,7 @@
 """Forecast from kernel timings how much of a whole model's time some changes save."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 
 import numpy as np
@@ -22,6 +22,16 @@ def kind_of(where: ModelScenario) -> str:
     return kind if where.scenario.startswith("prompt") or not where.scenario else f"{kind}, {where.scenario}"
 
 
+def _use_of(where: ModelScenario) -> Use:
+    return where.card, where.model, where.quant, kind_of(where)
+
+
+def _setting_of(use: Use) -> tuple[str, str, bool, str]:
+    """Reduce a use to what is left without its weight type, its depth and its KV type."""
+    card, model, quant, kind = use
+    return card, model, quant == ROUTER_TYPE, kind.partition(",")[0]
+
+
 class Worth:
     """A model's time is that of all its timed ops. Those are most of it, so a share is a little too high."""
 
@@ -33,9 +43,22 @@ class Worth:
         matmuls_us: dict[tuple[str, str, int], list[float]] = defaultdict(list)
         for where, time_us in self._total_us.items():
             matmuls_us[where.card, where.model, where.batch] += [time_us] * (where.quant != ROUTER_TYPE)
+        self._whole_models = {key[:2] for key, times_us in matmuls_us.items() if times_us}
         # A router or an attention is timed once for all types, so it joins the matmuls of a middling type.
-        for where in (where for where in self._total_us if where.quant == ROUTER_TYPE):
-            self._total_us[where] += median(matmuls_us[where.card, where.model, where.batch] or [0.0])
+        for where in [where for where in self._total_us if where.quant == ROUTER_TYPE]:
+            if times_us := matmuls_us[where.card, where.model, where.batch]:
+                self._total_us[where] += median(times_us)
+            elif where[:2] in self._whole_models:
+                del self._total_us[where]
+        self._alike = Counter(map(_setting_of, {_use_of(where) for where in self._total_us}))
+
+    def overall(self, shares: Mapping[Use, float]) -> float:
+        """Add up the shares so that each model counts once in each kind of use, whatever its types and depths.
+
+        A model of which only the attention was timed does not count, since its shares are of that op alone.
+        """
+        own = (use for use in shares if use[:2] in self._whole_models and _setting_of(use) in self._alike)
+        return sum(shares[use] / self._alike[_setting_of(use)] for use in own)
 
     def shares(self, decision: Decision, changes: Changes, others: Changes) -> dict[Use, float]:
         """Return the share of the time that the changes save beside the others, as a mean over each use's batches."""
@@ -44,5 +67,6 @@ class Worth:
         saved_us = prediction.default_us * (np.exp(-prediction.log_gains(old)) - np.exp(-prediction.log_gains(new)))
         by_use = defaultdict(list)
         for where, saved in zip(prediction.model_scenarios, saved_us.tolist(), strict=True):
-            by_use[where.card, where.model, where.quant, kind_of(where)].append(saved / self._total_us[where])
+            if where in self._total_us:
+                by_use[_use_of(where)].append(saved / self._total_us[where])
         return {use: fmean(each) for use, each in by_use.items()}

@@ -13,6 +13,11 @@ from kernels.llama.source import CUDA, PINNED, Tree, release_tree
 from tests.stand_ins.nvcc import OBJECTS, needs_nvcc, without_device_code
 
 pytestmark = pytest.mark.slow
+# For each header of templates, a file that instantiates them.
+INSTANCES = {
+    "mmq.cuh": "template-instances/mmq-instance-q4_k",
+    "fattn-common.cuh": "template-instances/fattn-mma-f16-instance-ncols1_16-ncols2_4",
+}
 
 
 @pytest.fixture
@@ -34,10 +39,13 @@ def git(*arguments):
 
 
 def test_git_am_takes_each_patch_and_each_changes_only_the_gates_that_it_names(gatetune, checkout, tmp_path):
-    said = gatetune("export", "h100", "--format", "series", "--verified", "-o", tmp_path / "my series").err
+    types = ("--type", "Q4_K", "--type", "F32")
+    said = gatetune("export", "h100", "--format", "series", *types, "-o", tmp_path / "my series").err
     assert "AGENTS.md" in said
     *tuning, fix = sorted((tmp_path / "my series").glob("*.patch"))
     assert len(tuning) >= 3 and "expert" in fix.name
+    # Attention is timed at many depths, which must not add up to more than a gate that doubles every prompt's speed.
+    assert "mmq_max_batch" in tuning[0].name
 
     before, elsewhere = read_gates(checkout, "sm_90"), read_gates(checkout, "sm_89")
     for patch in tuning:
@@ -71,6 +79,6 @@ def test_the_source_compiles_after_each_patch(gatetune, checkout, tmp_path, monk
         edits |= {path: checkout.read(path) for path in changed}
         directory.lay_out(tree, ["ggml"], edits)
         directory.configure(cuda_options(tree, "sm_90", "[^/]*") | {"GGML_CPU": "OFF"})
-        objects = [f"{OBJECTS}/{Path(path).stem}.cu.o" for path in changed]
+        objects = [f"{OBJECTS}/{INSTANCES.get(Path(path).name, Path(path).stem)}.cu.o" for path in changed]
         directory.make(*objects)
         assert set(changed) <= {path for each in objects for path in directory.files_read()[each]}
