@@ -50,6 +50,12 @@ def test_no_requirement_could_fetch_a_package_of_our_name_from_an_index():
     assert "gatetune" not in {Requirement(each).name.lower() for each in required}
 
 
+def test_no_nvml_binding_that_misreads_process_ids_can_be_installed():
+    """The record of a process in 12.535.77 has a field that later drivers do not write."""
+    (nvml,) = (each for each in map(Requirement, PROJECT["project"]["dependencies"]) if each.name == "nvidia-ml-py")
+    assert list(nvml.specifier.filter(["12.535.77", "12.560.30"])) == ["12.560.30"]
+
+
 @pytest.mark.parametrize(("whole", "part"), [("cuda", "build"), ("dev", "postgres")])
 def test_an_extra_that_repeats_another_has_all_of_it(whole, part):
     assert set(EXTRAS[whole]) >= set(EXTRAS[part])
