@@ -10,7 +10,7 @@ _SHARED_BUILD_S, _TYPE_BUILD_S, _ALL_VARIANTS_FACTOR = 400, 190, 1.7
 # No build is quicker than its slowest file.
 _LEAST_BUILD_S = 90
 # A case is checked and timed with many variants. This is the host's time for that, and how often the op then runs.
-_CASE_S, _RUNS_PER_CASE = 0.06, 100
+_CASE_S, _RUNS_PER_CASE = 0.04, 100
 _BYTES_PER_S = 2e12
 
 
