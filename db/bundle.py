@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 # which older releases read.
 FORMAT = 2
 MEASURED = Path(__file__).parent / "measured"
-# A default tune of llama.cpp's CUDA kernels has 3 MiB, 650,000 values, and 65,000 lists, objects and keys.
+# A default tune of llama.cpp's CUDA kernels has 6 MiB, 1.3 million values, and 100,000 lists, objects and keys.
 MAX_BYTES = 128 << 20
 MAX_VALUES = 24_000_000
 MAX_CONTAINERS = 2_500_000
