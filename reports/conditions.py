@@ -6,6 +6,7 @@ from search_spaces.records.table import Table
 # The label and unit of each value that a bench measures on a device or reads from it.
 _HARDWARE = {
     "bandwidth_gb_s": ("copy bandwidth", "GB/s"),
+    "memory_mib": ("memory", "MiB"),
     "cache_mib": ("cache", "MiB"),
     "launch_us": ("launch cost", "us"),
     "python_us": ("Python per launch", "us"),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from reports.summary import HEADLINE_BATCH, is_router, model_gains, rule_status
+from reports.summary import HEADLINE_BATCH, is_other_ops, model_gains, rule_status
 from reports.text import counted, joined
 from search_spaces.catalog.profiles import short_name
 from search_spaces.models.scenarios import LONG_PROMPT, USUAL_MICRO_BATCH
@@ -75,7 +75,7 @@ def gain_tables(table: Table) -> Iterator[tuple[str, Rows]]:
     if (
         table.backend == "llama-cuda"
         and table.origin == "measured"
-        and (own := [g for g in table.gains if not is_router(table, g.quant)])
+        and (own := [g for g in table.gains if not is_other_ops(table, g.quant)])
     ):
         gains = defaultdict(list)
         for gain in own:

@@ -24,8 +24,8 @@ def is_quantized(weight_type: str) -> bool:
     return weight_type in WEIGHT_TYPES and weight_type not in ("F32", "F16", "BF16")
 
 
-def is_router(table: Table, weight_type: str) -> bool:
-    """Return whether the type's gains are those of a language model's expert routers, which are not quantized."""
+def is_other_ops(table: Table, weight_type: str) -> bool:
+    """Return whether the type's gains are those of a language model's routers and attention, not of its matmuls."""
     return weight_type == ROUTER_TYPE and (table.is_llama or any(is_quantized(gain.quant) for gain in table.gains))
 
 
@@ -65,8 +65,8 @@ def describe_undecided(table: Table) -> list[str]:
 
 
 def model_gains(table: Table) -> list[ModelGain]:
-    """Summarize each model's gains. A router's gain covers only the router, so it counts only if there is no other."""
-    gains = [gain for gain in table.gains if not is_router(table, gain.quant)] or list(table.gains)
+    """Summarize each model's gains. Those of routers and attention count only if there are none for matmuls."""
+    gains = [gain for gain in table.gains if not is_other_ops(table, gain.quant)] or list(table.gains)
     summaries = []
     for name, scenario in dict.fromkeys((gain.model, gain.scenario) for gain in gains):
         own = [gain for gain in gains if (gain.model, gain.scenario) == (name, scenario)]

@@ -42,11 +42,10 @@ def answer(table: Table, source: str = "", db: str | None = None, *, is_complete
         literal(f"{conditions['Kernels']}; {conditions['Origin']}"),
     ]
     gains = (section(title, *figure_grids(rows, _WIDTH)) for title, rows in overview.gain_tables(table))
-    best = [*map(whole_models.describe_best_micro_batch, table.whole_models[:1]), whole_models.describe_noise(table)]
     what, command = overview.next_step(table, db)
     rest = [] if is_complete else [literal("--full shows every rule, and `gatetune explain DEVICE GATE` says why.")]
     return Group(
-        *heading, *map(literal, table.notes[:_ANSWER_NOTES]), *gains, *map(literal, filter(None, best)),
+        *heading, *map(literal, table.notes[:_ANSWER_NOTES]), *gains, *map(literal, whole_models.remarks(table)),
         *_largest_changes(table), *_importances(table, 1), "", literal(overview.status(table)),
         *map(literal, summary.describe_undecided(table)[1:]),
         *rest, literal(f"Next: {what.lower()}."), _unwrapped(command),

@@ -59,10 +59,11 @@ def noise_of(result: ModelResult) -> float:
     return max(each.interval[1] / each.gain for each in result.speedups if each.test == "prompt") - 1
 
 
-def describe_noise(table: Table) -> str:
-    """Warn if the speedups are too uncertain to be read without their intervals."""
+def remarks(table: Table) -> list[str]:
+    """Name the best micro-batch, and warn if the speedups are too uncertain to be read without their intervals."""
     noise = max(map(noise_of, table.whole_models), default=0)
-    return f"The whole models' speedups are uncertain by up to {noise:.0%}; verify again." * (noise >= _NOISY)
+    warning = f"The whole models' speedups are uncertain by up to {noise:.0%}; verify again." * (noise >= _NOISY)
+    return list(filter(None, [*map(describe_best_micro_batch, table.whole_models[:1]), warning]))
 
 
 def describe_best_micro_batch(result: ModelResult) -> str:

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from reports.summary import is_router
+from reports.summary import is_other_ops
 from reports.text import joined, printable
 from search_spaces.models.scenarios import MICRO_BATCHES
 from search_spaces.records.table import Crossover, Interval, Rule, Table, describe_value, describe_when
@@ -84,7 +84,7 @@ def gain_map(table: Table, limit: float) -> Figure:
         row, column = types.index(name), batches.index(batch)
         colour = "white" if abs(shades[row][column]) > 0.65 else "#222222"
         axes.text(column + 0.5, row + 0.5, f"{gain:.2f}", ha="center", va="center", color=colour, in_layout=False)
-    labels = ["router" if is_router(table, name) else _label(name) for name in types]
+    labels = ["other ops" if is_other_ops(table, name) else _label(name) for name in types]
     axes.set_xticks([index + 0.5 for index in range(len(batches))], map(_size, batches))
     axes.set_yticks([index + 0.5 for index in range(len(types))], labels)
     axes.set(xlabel="batch", frame_on=False, ylim=(len(types), 0))

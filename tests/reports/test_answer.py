@@ -7,6 +7,8 @@ import pytest
 from rich.console import Console
 
 from db import bundle
+from reports.conditions import describe_conditions
+from reports.page.html import page
 from reports.terminal import answer
 
 
@@ -32,5 +34,10 @@ def test_a_long_condition_does_not_wrap_the_rows_of_other_changes(table):
 def test_wide_intervals_of_whole_models_are_pointed_out(table, reach, warns):
     result = table.whole_models[0]
     speedups = tuple(replace(each, interval=(each.gain / reach, each.gain * reach)) for each in result.speedups)
-    text = shown(replace(table, whole_models=(replace(result, speedups=speedups),)))
-    assert ("uncertain by up to 20%" in text, "uncertain" in text) == (warns, warns)
+    noisy = replace(table, gains=(), crossovers=(), whole_models=(replace(result, speedups=speedups),))
+    for text in (shown(noisy), page([noisy])):
+        assert ("uncertain by up to 20%" in text, "uncertain" in text) == (warns, warns)
+
+
+def test_the_cards_memory_is_listed_with_its_hardware(table):
+    assert f"memory {table.conditions['memory_mib']} MiB" in describe_conditions(table)["Hardware"]
