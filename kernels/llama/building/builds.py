@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,10 +92,10 @@ def mmq_instances(types: Sequence[str]) -> str:
 def build_key(kind: str, arch: str, *inputs: object) -> str:
     ours = [path.read_text() for path in sorted(NATIVE.iterdir()) if path.is_file()]
     flags = [os.environ.get(name) for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CUDAFLAGS")]
-    return f"{kind}-{arch}-{_hash([platform.machine(), ours, overrides.overrides_header(), flags, inputs])}"
+    return f"{kind}-{arch}-{short_hash([platform.machine(), ours, overrides.overrides_header(), flags, inputs])}"
 
 
-def _hash(value: object) -> str:
+def short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
@@ -106,10 +106,10 @@ def cached(
     """Find an entry with this key that holds the types, copies and parts, or build one with `make`."""
     if platform.system() != "Linux":
         raise GatetuneError("building llama.cpp's CUDA kernels needs Linux; on Windows, run gatetune under WSL")
-    folder = cache.group_folder("builds") / f"{key}-{_hash([types, copies, parts])}"
+    folder = cache.group_folder("builds") / f"{key}-{short_hash([types, copies, parts])}"
 
     def serving() -> Build | None:
-        for build in filter(None, map(_opened, sorted(folder.parent.glob(f"{key}-*")))):
+        for build in cached_builds(key):
             if {*types, *copies, *parts} <= {*build.manifest.types, *build.manifest.variants, *build.manifest.parts}:
                 # A kill may have come after the entry was stored and before its build directory was removed.
                 shutil.rmtree(folder.parents[1] / "work" / build.folder.name, ignore_errors=True)
@@ -141,6 +141,11 @@ def cached(
         cache.publish(draft, folder, with_checksums=True)
         shutil.rmtree(directory.folder, ignore_errors=True)
         return Build(folder, manifest)
+
+
+def cached_builds(key: str) -> Iterator[Build]:
+    """Yield the undamaged entries whose names begin with this key."""
+    return filter(None, map(_opened, sorted(cache.group_folder("builds").glob(f"{key}-*"))))
 
 
 def _opened(folder: Path) -> Build | None:

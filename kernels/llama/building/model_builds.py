@@ -3,13 +3,24 @@
 import json
 import re
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from kernels.llama.building.attention_kernels import without_logit_caps
 from kernels.llama.building.build_directory import BACKEND, BuildDirectory, cuda_options
-from kernels.llama.building.builds import DRIVER, Advance, Build, build_key, cached, mmq_instances, tile_parts
+from kernels.llama.building.builds import (
+    DRIVER,
+    Advance,
+    Build,
+    build_key,
+    cached,
+    cached_builds,
+    mmq_instances,
+    short_hash,
+    tile_parts,
+)
+from kernels.llama.building.kept_objects import keep_objects, reusable_objects
 from kernels.llama.building.toolkit import find_cuda_file
 from kernels.llama.building.trimming import trimmed, with_head_sizes
 from kernels.llama.sites import defaults
@@ -20,8 +31,6 @@ from search_spaces.formats import from_data, to_data
 from search_spaces.space import Setting
 from search_spaces.tiles import TILE_WIDTHS
 
-_OBJECTS = "objects"
-_FILES_READ = "files-read.json"
 _HELD = "kernels.json"
 _SOURCE_FOLDERS = ("ggml", "include", "src", "common", "tools", "vendor")
 _PARTS = ("CMakeLists.txt", "LICENSE", "cmake", "scripts", "ui", *_SOURCE_FOLDERS)
@@ -68,7 +77,7 @@ class ModelBuilds:
     say: Say = silent
 
     def default(self) -> Build:
-        """The unpatched build. Its entry also keeps the backend's object files, and which files each one read."""
+        """Return the unpatched build."""
         needed = self.needed
         limits = needed and (needed.kv_types, needed.head_sizes, needed.heads_per_tile)
         kind = [*map(bool, limits)] if limits else self._options(None)
@@ -76,9 +85,7 @@ class ModelBuilds:
 
         def make(directory: BuildDirectory) -> tuple[Setting, ...]:
             self._build_programs(directory, needed, {})
-            files_read = {name: files for name, files in directory.files_read().items() if name.endswith(".cu.o")}
-            _copy((directory.folder / "build" / name for name in files_read), directory.output / _OBJECTS)
-            (directory.output / _FILES_READ).write_text(json.dumps({Path(n).name: f for n, f in files_read.items()}))
+            keep_objects(directory, {})
             (directory.output / _HELD).write_text(json.dumps(needed and to_data(needed)))
             return defaults.read_gates(self.tree, self.arch)
 
@@ -86,13 +93,15 @@ class ModelBuilds:
         return cached(key, self.arch, types, (), make, self.advance, self.say, parts)
 
     def patched(self, default: Build, edits: Mapping[str, str]) -> Build:
-        """The default build, in which every object file that reads an edited file is compiled again."""
+        """Return the default build with the edits. Only object files that no cached build has are compiled."""
         # The cached default build may hold more than was asked for, and the two must hold the same.
         held = self.needed and from_data(Needed, json.loads((default.folder / _HELD).read_bytes()), "a build")
+        family = build_key("patched", self.arch, default.folder.name)
 
         def make(directory: BuildDirectory) -> tuple[Setting, ...]:
             if all(path.startswith(f"{CUDA}/") and path.endswith((".cu", ".cuh")) for path in edits):
-                _copy(unaffected_objects(default.folder, edits), directory.folder / "prebuilt")
+                for earlier in (default, *cached_builds(family)):
+                    _copy(reusable_objects(earlier.folder, edits), directory.folder / "prebuilt")
                 directory.lay_out(self.tree, ["ggml"], self._trimmed(held, edits))
                 directory.configure(self._options(held) | {"GGML_CPU": "OFF"})
                 directory.make("ggml-cuda")
@@ -101,9 +110,10 @@ class ModelBuilds:
                 _copy((path for path in programs_in(default.folder) if path.name != BACKEND), directory.output)
             else:
                 self._build_programs(directory, held, edits)
+            keep_objects(directory, edits)
             return defaults.read_gates(self.tree, self.arch, edits)
 
-        key = build_key("patched", self.arch, default.folder.name, edits)
+        key = f"{family}-{short_hash(edits)}"
         return cached(key, self.arch, default.manifest.types, (), make, self.advance, self.say)
 
     def _build_programs(self, directory: BuildDirectory, needed: Needed | None, edits: Mapping[str, str]) -> None:
@@ -143,12 +153,6 @@ class ModelBuilds:
 def programs_in(folder: Path) -> list[Path]:
     """List a cached build's programs and libraries, without the cache's own records."""
     return sorted(path for path in folder.iterdir() if path.is_file() and path.suffix != ".json")
-
-
-def unaffected_objects(build: Path, edited: Collection[str]) -> list[Path]:
-    """The build's object files that read none of the edited files, directly or through a header."""
-    files_read: dict[str, list[str]] = json.loads((build / _FILES_READ).read_bytes())
-    return [build / _OBJECTS / name for name, files in files_read.items() if files and set(files).isdisjoint(edited)]
 
 
 def _copy(files: Iterable[Path], folder: Path) -> None:

@@ -51,7 +51,7 @@ if (TARGET ggml-cuda)
     get_target_property(sources ggml-cuda SOURCES)
     list(FILTER sources INCLUDE REGEX "/(${GATETUNE_SOURCES})\\.cu$")
     set_property(TARGET ggml-cuda PROPERTY SOURCES ${sources} ${CMAKE_SOURCE_DIR}/left-out.cpp)
-    # A patched build takes the object files that the patch leaves alone from ./prebuilt. It is otherwise the same
+    # A patched build takes the object files that earlier builds compiled from ./prebuilt. It is otherwise the same
     # project as the default build, so the two are linked in the same order.
     set_property(TARGET ggml-cuda PROPERTY CUDA_COMPILER_LAUNCHER sh ../reuse-object.sh ../prebuilt)
     target_link_libraries(ggml-cuda PRIVATE ${CMAKE_DL_LIBS})

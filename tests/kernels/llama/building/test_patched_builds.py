@@ -1,14 +1,14 @@
 """A patched build compiles every object file that an edit reaches, and no other. A complete build starts."""
 
-import json
 import re
 import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from kernels.llama.building.build_directory import BACKEND, BuildDirectory, cuda_options
-from kernels.llama.building.model_builds import unaffected_objects
+from kernels.llama.building.kept_objects import keep_objects, reusable_objects
 from kernels.llama.building.trimming import trimmed, with_head_sizes
 from kernels.llama.sites.defaults import read_gates
 from kernels.llama.source import CUDA, PINNED, release_tree
@@ -31,11 +31,24 @@ def test_trimming_keeps_an_edit_to_each_file_that_it_trims():
     assert "(128," in files[paths[2]] and "(256," not in files[paths[2]]
 
 
-def test_an_edit_to_a_header_affects_every_object_that_reads_it(tmp_path):
+@pytest.mark.parametrize(
+    ("own", "wanted", "reused"),
+    [
+        ({}, {"shared.cuh": "new"}, "c"),
+        ({}, {"a.cu": "new"}, "bc"),
+        ({"shared.cuh": "new", "a.cu": "new"}, {"shared.cuh": "new", "a.cu": "newer"}, "bc"),
+        ({"shared.cuh": "new", "c.cu": "new"}, {"c.cu": "new"}, "c"),
+    ],
+    ids=["a header", "a source", "an equal edit", "a withdrawn edit"],
+)
+def test_an_object_is_reused_only_if_every_file_that_it_read_has_the_same_text(tmp_path, own, wanted, reused):
     files_read = {"a.cu.o": ["a.cu", "shared.cuh"], "b.cu.o": ["b.cu", "shared.cuh"], "c.cu.o": ["c.cu"], "d.cu.o": []}
-    (tmp_path / "files-read.json").write_text(json.dumps(files_read))
-    assert [path.name for path in unaffected_objects(tmp_path, ["shared.cuh"])] == ["c.cu.o"]
-    assert [path.name for path in unaffected_objects(tmp_path, ["a.cu"])] == ["b.cu.o", "c.cu.o"]
+    directory = SimpleNamespace(folder=tmp_path, output=tmp_path / "build/bin", files_read=lambda: files_read)
+    directory.output.mkdir(parents=True)
+    for name in files_read:
+        (tmp_path / "build" / name).write_text(name[0])
+    keep_objects(directory, own)
+    assert "".join(path.read_text() for path in reusable_objects(directory.output, wanted)) == reused
 
 
 @pytest.mark.matrix

@@ -86,12 +86,13 @@ def opened(tree, folder, scratch):
     return Worker(OpenWithoutGpu(setup, build_runtime(scratch, folder / BACKEND)), 60), space, cases
 
 
-def expected_launches(tree, scratch):
+def expected_launches(tree, scratch, withdrawn=()):
     """Return a table that changes the tree's gates, its space, and what each case launches with and without it."""
     worker, space, cases = opened(tree, instrumented(tree).folder, scratch)
     table = every_gate(shipped=space.shipped)
     # The instrumented build holds the geometry with the default prefetch alone.
-    table = replace(table, rules=tuple(r for r in table.rules if r.gate in space.by_name and r.gate != "mmvq_prefetch"))
+    gates = space.by_name.keys() - {"mmvq_prefetch", *withdrawn}
+    table = replace(table, rules=tuple(rule for rule in table.rules if rule.gate in gates))
     with worker:
         expected = launch_check.expectations(table, space, cases, lambda case, variant: worker.check(variant, case))
     return table, space, expected
@@ -233,6 +234,15 @@ def test_the_two_builds_that_verify_compares_launch_what_the_table_says(tmp_path
         assert all((build.folder / name).exists() for name in ("gatetune-bench", "gatetune-logits", "llama-server"))
         launched = launches_of(tree, build.folder, tmp_path)
         assert launched == {case: summary_in_any_build(getattr(each, side)) for case, each in expected.items()}
+
+    fewer, _, expected = expected_launches(tree, tmp_path, withdrawn=["mmq_occupancy"])
+    second = model_builds.patched(default, patched_files(tree, [fewer])).folder
+    assert launched != {case: summary_in_any_build(each.patched) for case, each in expected.items()}
+    assert launches_of(tree, second, tmp_path) == {
+        case: summary_in_any_build(each.patched) for case, each in expected.items()
+    }
+    compiled = {path.name for path in second.glob("objects/*")}
+    assert compiled and not any(name.startswith(("fattn", "mmq-instance")) for name in compiled)
 
 
 @pytest.mark.matrix
