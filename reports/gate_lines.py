@@ -79,7 +79,7 @@ def _by_batch(
 
     def at_each_batch(experts: Range) -> list[tuple[Cell | None, ...]]:
         cases = (case._replace(batch=batch or 1, experts=experts[0] or 1) for batch, _ in batches)
-        return [tuple(_cell(t.origin, s, gates, case) for t, s in zip(tables, own, strict=True)) for case in cases]
+        return [tuple(_cell(t.origin, s, gates, each) for t, s in zip(tables, own, strict=True)) for each in cases]
 
     for by_batch, same in groupby(_ranges(every, "experts"), at_each_batch):
         experts = list(same)
