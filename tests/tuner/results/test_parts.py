@@ -1,6 +1,7 @@
 """Exporting part of a table, and explaining one gate."""
 
 import json
+import re
 
 import pytest
 
@@ -25,7 +26,7 @@ def test_a_gate_brings_its_group_and_nothing_else():
 
 @pytest.mark.matrix
 def test_only_verified_rules_are_exported_when_asked():
-    every, verified = changed("h100", types="Q3_K"), changed("h100", types="Q3_K", verified=True)
+    every, verified = changed("h100", types="Q4_K"), changed("h100", types="Q4_K", verified=True)
     assert 0 < len(verified) < len(every) and all(rule["verified"] for rule in verified)
 
 
@@ -51,7 +52,11 @@ def test_an_unknown_gate_is_refused_with_the_choices(gatetune):
 @pytest.mark.matrix
 def test_an_explanation_has_both_sides_the_gain_the_whole_models_and_the_place(gatetune):
     text = " ".join(gatetune("explain", "h100", "mmq_few_min_batch", "--type", "Q4_K").out.split())
-    for part in ("mmq-few.cu", "ggml_cuda_mmq_few_min_ncols", "verified", "1.171", "Llama-3.1-8B"):
+    (rule,) = (each for each in changed("h100") if (each["gate"], each["type"]) == ("mmq_few_min_batch", "Q4_K"))
+    gain, verdict = re.search(rf"Q4_K 4 {rule['value']} (\S+) \(\S+\) changed, (\S+)", text).groups()
+    assert float(gain) == pytest.approx(rule["gain"], abs=0.001)
+    assert verdict == ("verified" if rule["verified"] else "kernel-only")
+    for part in ("mmq-few.cu", "ggml_cuda_mmq_few_min_ncols", "us before us after", "Llama-3.1-8B"):
         assert part in text
 
 
