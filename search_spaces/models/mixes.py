@@ -46,6 +46,7 @@ def _fitting(weight_type: str, cols: int) -> str:
 def _chooser(model: Dimensions, mix: str, tensors: list[Tensor]) -> Callable[[Tensor], str]:
     usual = MIXES[mix]
     values = [each.name for each in tensors if each.name.endswith((".attn_v.weight", ".attn_qkv.weight"))]
+    downs = sorted((int(t.name.split(".")[1]), t.name) for t in tensors if ".ffn_down" in t.name and not t.type)
 
     def choose(tensor: Tensor) -> str:
         *block, name, _ = tensor.name.split(".")
@@ -60,7 +61,11 @@ def _chooser(model: Dimensions, mix: str, tensors: list[Tensor]) -> Callable[[Te
             return special
         if tensor.name in values:
             return _for_values(mix, _Position(values.index(tensor.name), len(values)), model) or usual
-        return _for_others(mix, name, _Position(int(block[1]), model.layers), model) or usual
+        number = int(block[1])
+        if mix == "IQ2_M" and name.startswith("ffn_down"):
+            # This mix alone counts the down matrices, by layer and name. A layer with a shared expert has two.
+            number = downs.index((number, tensor.name))
+        return _for_others(mix, name, _Position(number, model.layers), model) or usual
 
     return choose
 

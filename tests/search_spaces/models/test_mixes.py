@@ -30,6 +30,13 @@ def test_q4_k_m_gives_more_bits_to_lm_head_and_to_half_of_the_values_and_down_ma
     assert names == {"output": 1, "attn_v": 16, "ffn_down": 16}
 
 
+def test_iq2_m_gives_more_bits_to_as_many_down_matrices_as_an_eighth_of_the_layers():
+    tensors = quantized(catalogue()["Qwen3.6-35B-A3B"], "IQ2_M")
+    raised = {tensor.name for tensor in tensors if "ffn_down" in tensor.name and tensor.type == "IQ3_S"}
+    whole_layers = {f"blk.{layer}.ffn_down_{kind}.weight" for layer in (0, 1) for kind in ("exps", "shexp")}
+    assert raised == whole_layers | {"blk.2.ffn_down_exps.weight"}
+
+
 @pytest.mark.parametrize(
     ("name", "billions"),
     [("Gemma-4-31B", 30.7), ("Gemma-4-26B-A4B", 25.2), ("gpt-oss-20b", 20.9), ("gpt-oss-120b", 116.8)],
