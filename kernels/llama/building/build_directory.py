@@ -62,7 +62,8 @@ class BuildDirectory:
             "GGML_BACKEND_DL": "ON",
             "GGML_NATIVE": "OFF",
             "GGML_CCACHE": "OFF",
-            "GGML_OPENMP": "OFF",
+            # This is upstream's default. Without it, ggml's idle threads spin on every core while the GPU works.
+            "GGML_OPENMP": "ON",
         }
         flags = [f"-D{name}={value}" for name, value in {**defaults, **options}.items()]
         command = [need_program("cmake"), "-G", "Ninja", "-S", str(self.project), "-B", "build", *flags]

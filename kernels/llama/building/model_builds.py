@@ -37,7 +37,7 @@ _PARTS = ("CMakeLists.txt", "LICENSE", "cmake", "scripts", "ui", *_SOURCE_FOLDER
 # The server's chat page would be downloaded, and no test uses it or HTTPS.
 _OFFLINE = {"LLAMA_USE_PREBUILT_UI": "OFF", "LLAMA_OPENSSL": "OFF"}
 # These are upstream's defaults, which the builds for timing change so as to be quicker to make and to move.
-UPSTREAM_OPTIONS = {"GGML_BACKEND_DL": "OFF", "GGML_NATIVE": "ON", "GGML_OPENMP": "ON"}
+UPSTREAM_OPTIONS = {"GGML_BACKEND_DL": "OFF", "GGML_NATIVE": "ON"}
 
 
 @dataclass(frozen=True, kw_only=True)
