@@ -80,10 +80,14 @@ class Candidates:
         unconditional = same_option[-1]
         earned = self.pooled(self.added - self.added[unconditional])[index]
         is_needed = bool(vetoed[unconditional] or earned >= math.log(policy.condition_worth))
-        return is_needed and self._holds_left_out(same_option, policy)
+        return is_needed and self._holds_left_out(index, same_option, policy)
 
-    def _holds_left_out(self, same_option: list[int], policy: Policy) -> bool:
-        """Choose the row threshold without each model in turn, and return whether it never slows that model down."""
+    def _holds_left_out(self, index: int, same_option: list[int], policy: Policy) -> bool:
+        """Choose the row threshold without each model in turn, and return whether it never slows that model down.
+
+        It may do so if most other models lose nothing by the threshold at `index`. That is then no accident of one
+        model, which only has more of the matrices that lose in all of them.
+        """
         models = np.array([each.model for each in self.prediction.model_scenarios])
         harmed, added = self.harmed(policy)[same_option], self.added[same_option]
         for model in set(models):
@@ -93,7 +97,8 @@ class Candidates:
             vetoed = harmed[:, others].any(axis=1) | self.untimed[same_option]
             scores = np.where(vetoed, -np.inf, added[:, others].sum(axis=1))
             fitted = int(np.argmax(scores.round(9)))
-            if scores[fitted] > _EPSILON and harmed[fitted, ~others].any():
+            earned = (self.added[index] - added[-1])[others & self.touched[same_option[-1]]]
+            if scores[fitted] > _EPSILON and harmed[fitted, ~others].any() and np.median(earned) < 0:
                 return False
         return True
 

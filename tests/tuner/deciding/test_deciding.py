@@ -117,6 +117,17 @@ def test_a_row_threshold_must_hold_on_a_model_left_out_of_the_fit():
     assert not tuned(time_of, workload, one_gate(rows="from")).changed
 
 
+def test_a_row_threshold_that_one_narrow_model_needs_stands_if_most_others_gain_by_it():
+    def time_of(variant, case):
+        return 100 * (1 if not variant.settings else {768: 0.3, 1024: 1.1}.get(case.rows, 0.8))
+
+    # The matrices of 768 rows gain so much that, without the narrow model, no threshold would be best.
+    wide = {"a": [1024, 2048, 4096], "b": [1024, 4096, 8192], "c": [1024, 2048, 8192], "experts": [768, 2048]}
+    assert rule_of(tuned(time_of, uses(wide), one_gate(rows="from")), "kernel").when == {}
+    table = tuned(time_of, uses(wide | {"narrow": [1024]}), one_gate(rows="from"))
+    assert [rule.when for rule in table.changed] == [{"rows": (2048, None)}]
+
+
 def test_a_gate_that_may_not_depend_on_rows_gets_no_threshold():
     assert not tuned(fast_from(2048), uses({"small": [512], "a": [2048], "b": [4096]})).changed
 
