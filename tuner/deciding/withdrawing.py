@@ -13,11 +13,11 @@ from tuner.deciding.whole_models import Withdrawal
 def judge_after_withdrawals(
     simulation: DispatchSimulation, proposed: Changes, withdrawn: Sequence[Withdrawal], policy: Policy
 ) -> dict[Change, Finding]:
-    """Judge one type's changes. One that lost is refused, but a cutoff moves back only past the sizes that lost."""
+    """Judge one type's changes. One that lost is refused, unless a cutoff or a row threshold can leave out the loss."""
     refused, moved = {}, {}
     for change in proposed:
         if losses := [each for each in withdrawn if _is_against(simulation, each, change)]:
-            if nearer := _moved_cutoff(simulation, change, losses):
+            if nearer := _moved_cutoff(simulation, change, losses) or _raised_threshold(simulation, change, losses):
                 moved[nearer] = losses[-1].reason
                 proposed -= {change}
             else:
@@ -40,6 +40,8 @@ def _is_against(simulation: DispatchSimulation, loss: Withdrawal, change: Change
         return False
     if loss.value is None:
         return dict(change.rule_range).get("batch", loss.at["batch"]) == loss.at["batch"]
+    if "rows" in loss.at and change.rows and int(loss.at["rows"]) < (change.rows[0] or 0):
+        return False
     if group.lead.kind == "choice":
         has_lost = value == loss.value
     else:
@@ -69,6 +71,17 @@ def _moved_cutoff(simulation: DispatchSimulation, change: Change, losses: Sequen
     }
     values = [value for value, own in sizes.items() if own and own <= allowed]
     return change._replace(option=(max(values, key=lambda value: len(sizes[value])),)) if values else None
+
+
+def _raised_threshold(simulation: DispatchSimulation, change: Change, losses: Sequence[Withdrawal]) -> Change | None:
+    """Return the choice for only those matrices that have more rows than any that lost, if it may depend on that."""
+    group = simulation.groups[change.group]
+    if (group.lead.kind, group.lead.rows) != ("choice", "from") or any("rows" not in each.at for each in losses):
+        return None
+    scope = next(each for each in simulation.scopes_of(group) if each.rule_range == change.rule_range)
+    lost = max(int(each.at["rows"]) for each in losses)
+    larger = [case.rows for case in simulation.reached(group, scope) if case.rows > lost]
+    return change._replace(rows=(min(larger), None)) if larger else None
 
 
 def _moved_sizes(

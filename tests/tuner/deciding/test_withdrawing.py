@@ -12,7 +12,7 @@ from search_spaces.errors import InputError
 from search_spaces.models.scenarios import MICRO_BATCHES, Generation, Prompt, Slots, Speculation
 from search_spaces.space import Family, Gate, Setting, Space
 from search_spaces.work import Case, Use
-from tests.stand_ins.scripted import DEVICE_AND_SOURCE, ScriptedBench, memory_store, run
+from tests.stand_ins.scripted import DEVICE_AND_SOURCE, ScriptedBench, memory_store, one_gate, run, uses
 from tests.stand_ins.whole_models import reach, run_of, timed_test, with_runs
 from tuner.deciding.decide import decide
 
@@ -91,6 +91,30 @@ def test_a_cutoff_moves_back_only_past_the_batch_that_lost(lost, cutoff):
 def test_a_loss_at_one_depth_withdraws_that_depth_or_the_tuned_ones_around_it(lost, left):
     table = decide(after(at_depth(lost, 0.95), at_depth(8192, 1.2)))
     assert cutoff_and_depths(table) == (127, left)
+
+
+@pytest.mark.parametrize(
+    ("lost", "threshold"), [([1024], 2048), ([512, 2048], 4096), ([3000], 4096), ([256], 1024), ([1024, 4096], None)]
+)
+def test_a_rule_that_may_depend_on_rows_is_kept_for_larger_matrices_than_those_that_lost(lost, threshold):
+    bench = ScriptedBench(one_gate(rows="from"), lambda variant, case: 80 if variant.settings else 100)
+    store, source = memory_store(), replace(DEVICE_AND_SOURCE, kernels="llama.cpp", backend="llama-cuda")
+    table = run(bench, store, uses({"m": [1024, 2048, 4096]}), device_and_source=source)
+    slow = timed_test(Generation(), 0.97, *(reach(table, "kernel", "Q4_0", rows=rows) for rows in lost))
+    narrowed = decide(with_runs(store.stored_run(1), run_of(table, "Q4_0", CONTROL, slow))).changed
+    assert [rule.when for rule in narrowed] == [{"rows": (threshold, None)}] * bool(threshold)
+    assert all(rule.reason.startswith("withdrawn in part: ") and not rule.verified for rule in narrowed)
+
+
+def test_a_loss_on_matrices_below_a_rules_threshold_withdraws_nothing():
+    bench = ScriptedBench(
+        one_gate(rows="from"), lambda v, case: (80 if case.rows > 2048 else 130) if v.settings else 100
+    )
+    store, source = memory_store(), replace(DEVICE_AND_SOURCE, kernels="llama.cpp", backend="llama-cuda")
+    table = run(bench, store, uses({"a": [1024, 2048, 4096], "b": [1024, 2048, 4096]}), device_and_source=source)
+    slow = timed_test(Generation(), 0.97, replace(reach(table, "kernel", "Q4_0", rows=4096), at={"rows": 1024}))
+    later = decide(with_runs(store.stored_run(1), run_of(table, "Q4_0", CONTROL, slow)))
+    assert [(rule.when, rule.reason) for rule in later.changed] == [({"rows": (4096, None)}, "")]
 
 
 def test_a_rule_that_gains_in_another_test_is_not_blamed_for_a_slow_one():
