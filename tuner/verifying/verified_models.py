@@ -11,7 +11,7 @@ from search_spaces.attention import ATTENTION_OP
 from search_spaces.errors import InputError
 from search_spaces.models.dimensions import Dimensions
 from search_spaces.models.scenarios import MICRO_BATCHES, Prompt, Scenario
-from search_spaces.models.workloads import Model, in_mix, load_model, split_mixes
+from search_spaces.models.workloads import Model, in_mix, load_model, load_models, split_mixes
 from search_spaces.records.table import Rule, Table
 from search_spaces.space import Setting, Space
 from search_spaces.weight_types import MIXES, choose_types, in_ggml_order
@@ -19,7 +19,7 @@ from search_spaces.work import MIXED, ROUTER_TYPE, Case
 from tuner.deciding.whole_models import as_setting
 
 # With no options, the first of these runs in every type that has a changed rule, and the others in one type each.
-DEFAULT_MODELS = ("Llama-3.1-8B", "Llama-3.2-1B", "Qwen3-30B-A3B")
+DEFAULT_MODELS = ("Llama-3.1-8B", "Qwen3-0.6B", "Qwen3-30B-A3B")
 # The first and the last also run in this mix, with every test, if it holds a type that has a changed rule.
 _USUAL_MIX = "Q4_K_M"
 # They are then cut to this many layers. Every layer launches the same kernels, so more would mostly take longer.
@@ -111,24 +111,25 @@ def choose_models(
     if models or types:
         return chosen
     usual = [quantized(load_model(name), _USUAL_MIX) for name in DEFAULT_MODELS[::2] if MIXES[_USUAL_MIX] in changed]
-    further = [quantized(load_model(name), changed[0]) for name in FURTHER_MODELS]
+    tuned = [*load_models(()), *load_models(FURTHER_MODELS)]
+    further = [quantized(model, changed[0]) for model in tuned if model.name not in DEFAULT_MODELS]
     return _default_selection(usual, [*chosen, *further], table, space)
 
 
 def _default_selection(
     usual: Sequence[QuantizedModel], candidates: Sequence[QuantizedModel], table: Table, space: Space
 ) -> list[QuantizedModel]:
-    """Take the first model in every type, each other in the type where it gains least, and one for any rule left."""
+    """Take each later model in the type where it gains least, the first in every type, and one for any rule left."""
 
     def worst_predicted_speedup(candidate: QuantizedModel) -> float:
         own = [gain for gain in table.gains if (gain.model, gain.quant) == (candidate.model.name, candidate.quant)]
         return min(((gain.interval or (gain.gain,))[0] for gain in own if gain.gain != 1), default=float("inf"))
 
-    held = {name for each in usual for name in each.types}
-    chosen = [*usual, *(each for each in candidates if each.model.name == DEFAULT_MODELS[0] and each.quant not in held)]
+    chosen, held = list(usual), {name for each in usual for name in each.types}
     for name in DEFAULT_MODELS[1:]:
         if all(each.model.name != name for each in usual):
             chosen.append(min((each for each in candidates if each.model.name == name), key=worst_predicted_speedup))
+    chosen += [each for each in candidates if each.model.name == DEFAULT_MODELS[0] and each.quant not in held]
     for rule in table.changed:
         if not any(each.is_reached_by(rule, space) for each in chosen):
             chosen += [each for each in candidates if each.is_reached_by(rule, space)][:1]
