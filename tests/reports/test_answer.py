@@ -10,6 +10,10 @@ from db import bundle
 from reports.conditions import describe_conditions
 from reports.page.html import page
 from reports.terminal import answer
+from search_spaces.models.scenarios import Prompt
+from tests.stand_ins.whole_models import reach as reach_of
+from tests.stand_ins.whole_models import run_of, timed_test
+from tuner.deciding.whole_models import result_of
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +36,8 @@ def test_a_long_condition_does_not_wrap_the_rows_of_other_changes(table):
 
 @pytest.mark.parametrize(("reach", "warns"), [(1.02, False), (1.2, True)])
 def test_wide_intervals_of_whole_models_are_pointed_out(table, reach, warns):
-    result = table.whole_models[0]
+    timed = run_of(table, "Q4_K", timed_test(Prompt(512), 1.1, reach_of(table, "mmq_max_batch", "Q4_K", batch=512)))
+    result = result_of(timed, [timed])
     speedups = tuple(replace(each, interval=(each.gain / reach, each.gain * reach)) for each in result.speedups)
     noisy = replace(table, gains=(), crossovers=(), whole_models=(replace(result, speedups=speedups),))
     for text in (shown(noisy), page([noisy])):

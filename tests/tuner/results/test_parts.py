@@ -7,7 +7,9 @@ import pytest
 
 import tuner
 from search_spaces.space import Family, Gate, Setting, Space
-from tests.stand_ins.scripted import ScriptedBench, run, uses
+from tests.stand_ins.scripted import ScriptedBench, cuda_like_run, run, uses
+from tests.stand_ins.whole_models import model_run, with_runs
+from tuner.deciding.decide import decide
 
 
 def changed(*devices, **options):
@@ -24,9 +26,11 @@ def test_a_gate_brings_its_group_and_nothing_else():
     }
 
 
-@pytest.mark.matrix
-def test_only_verified_rules_are_exported_when_asked():
-    every, verified = changed("h100", types="Q4_K"), changed("h100", types="Q4_K", verified=True)
+def test_only_verified_rules_are_exported_when_asked(store):
+    stored_run, table = cuda_like_run()
+    stored_run = with_runs(stored_run, model_run(table, "Q4_0", dict.fromkeys(range(1, 9), 1.1)))
+    store.add_stored_run("verified", stored_run, decide(stored_run))
+    every, verified = changed(db=str(store.url)), changed(db=str(store.url), verified=True)
     assert 0 < len(verified) < len(every) and all(rule["verified"] for rule in verified)
 
 
@@ -56,8 +60,8 @@ def test_an_explanation_has_both_sides_the_gain_the_whole_models_and_the_place(g
     gain, verdict = re.search(rf"Q4_K 4 {rule['value']} (\S+) \(\S+\) changed, (\S+)", text).groups()
     assert float(gain) == pytest.approx(rule["gain"], abs=0.001)
     assert verdict == ("verified" if rule["verified"] else "kernel-only")
-    for part in ("mmq-few.cu", "ggml_cuda_mmq_few_min_ncols", "us before us after", "Llama-3.1-8B"):
-        assert part in text
+    for part in ("mmq-few.cu", "ggml_cuda_mmq_few_min_ncols", "us before us after", "whole-model test"):
+        assert part in text.lower()
 
 
 @pytest.mark.parametrize("device", ["dgx-spark", "adreno-x2"])
