@@ -12,8 +12,9 @@ from search_spaces.work import Case, Use, Workload
 
 _GENERATED_TOKENS = 24
 _BATCHES_PER_PROMPT = 16
-# llama.cpp's defaults: the type of the KV cache, the micro-batch, and the most tokens that one call may decode (`-b`).
+# llama.cpp's defaults: the KV type, a server's slots, the micro-batch, and the most tokens in one call (`-b`).
 USUAL_KV_TYPE = "F16"
+USUAL_SLOTS = 4
 USUAL_MICRO_BATCH = 512
 _LOGICAL_BATCH = 2048
 _MOST_SLOTS = 256

@@ -14,12 +14,21 @@ from kernels.llama.sites.patch import patched_files, unified_diff
 from kernels.llama.source import Tree, open_tree
 from kernels.serving.build import SERVER, ServerBuild
 from kernels.whole_model.targets import selecting
-from search_spaces.models.scenarios import USUAL_KV_TYPE
+from search_spaces.models.scenarios import (
+    LONG_PROMPT,
+    USUAL_KV_TYPE,
+    USUAL_MICRO_BATCH,
+    USUAL_SLOTS,
+    Prompt,
+    SpeculativeStep,
+)
 from search_spaces.models.workloads import Model, load_model
 from search_spaces.records.optimization import Usage
 from search_spaces.records.table import Table
 from search_spaces.records.verification import BuildName
+from search_spaces.space import Space
 from tuner.optimizing.devices import placement_among
+from tuner.optimizing.options import DRAFT_LENGTHS
 from tuner.optimizing.servers import Request, Servers, library_path
 from tuner.progress import Listener
 from tuner.tuning.api import tune
@@ -119,12 +128,26 @@ def _verified_table(request: Request, card: Device, tree: Tree, usage: Usage) ->
 def _tuned(request: Request, card: Device, tree: Tree, models: Sequence[Model]) -> Table:
     budget, listener = request.budget, request.listener
     types = cuda_job.chosen_types(tree, (), models)
-    plan = cuda_job.Plan.of(cuda_job.space_for(tree, (), False, card.arch), types, models)
+    space = cuda_job.space_for(tree, (), False, card.arch)
+    gates = reached_gates(space, [QuantizedModel.of_file(model, types) for model in models], request.usage)
+    plan = cuda_job.Plan.of(space, types, models, gates)
     with budget.building():
         cuda_job.build_for(
             tree, card.arch, types, False, plan.cases, partial(listener.advance, "Building"), listener.say
         )
     return tune(
-        card.address, kernels=cuda_job.KERNELS, source=tree.root, models=request.usage.files, fresh=request.fresh,
-        budget_s=None if budget.seconds is None else _TUNE_SHARE * budget.seconds, db=request.db, listener=listener,
+        card.address, kernels=cuda_job.KERNELS, source=tree.root, gates=gates, models=request.usage.files,
+        budget_s=None if budget.seconds is None else _TUNE_SHARE * budget.seconds, fresh=request.fresh, db=request.db,
+        listener=listener,
     )  # fmt: skip
+
+
+def reached_gates(space: Space, files: Sequence[QuantizedModel], usage: Usage) -> list[str]:
+    """List the gates that have a say on the usage's steps of generation or on its long prompts.
+
+    Any other gate would gain little, and its patch could make the second build minutes longer.
+    """
+    tokens = (usage.slots or USUAL_SLOTS) * (1 + max(DRAFT_LENGTHS) if usage.draft else 1)
+    scenarios = [*map(SpeculativeStep, range(1, min(tokens, USUAL_MICRO_BATCH) + 1)), Prompt(USUAL_MICRO_BATCH)]
+    cases = {case for each in files for case in each.cases(*scenarios, Prompt(LONG_PROMPT))}
+    return [gate.name for gate in space.gates if any(space.reaches_case(gate, case) for case in cases)]

@@ -26,6 +26,8 @@ from tuner.progress import Listener
 _TASK = "Timing llama-server"
 # The scenarios are sized so that this many timings fit in the time. With no budget they take at least the usual time.
 _TIMINGS, _USUAL_S = 24, 120.0
+# A model that runs wholly on a GPU, with no draft, has few options. With no budget it gets only this many timings.
+_GPU_TIMINGS = 18
 _USUAL_ROUNDS, _MOST_ROUNDS = 4, 10
 _SEARCH_SHARE = 0.6
 # A trial is given up once it has taken this many times as long as the defaults do, and these seconds more.
@@ -105,7 +107,8 @@ class Measurer:
         if not search.tried:
             search.run_trial(time)
         if self._budget.seconds is None:
-            self._allowed_s = max(_USUAL_S, _TIMINGS * search.timing_s) - search.spent_s
+            timings = _TIMINGS if space.uses_cpu or space.plan.can_speculate else _GPU_TIMINGS
+            self._allowed_s = max(_USUAL_S, timings * search.timing_s) - search.spent_s
         total_s = search.spent_s + self._left_s
         while space.options and not search.is_exhausted and search.spent_s < _SEARCH_SHARE * total_s:
             # A search that has found nothing yet may use the time of the last confirming round.

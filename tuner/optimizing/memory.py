@@ -12,6 +12,7 @@ from kernels.serving.footprint import Footprint
 from search_spaces.errors import InputError
 from search_spaces.models.gguf_header import Header, parts_of, read_header
 from search_spaces.models.kv_cache import cache_bytes
+from search_spaces.models.scenarios import USUAL_MICRO_BATCH, USUAL_SLOTS
 from search_spaces.records.optimization import Usage
 from tuner.optimizing.usage import LEAST_SLOT_CONTEXT, vocabulary_of
 
@@ -20,8 +21,6 @@ MARGIN_BYTES = 768 << 20
 # With no context given, the KV cache may take these shares of what the weights leave. A slot gets at least 4096 tokens.
 _GPU_SHARE, _HOST_SHARE = 1 / 2, 1 / 8
 _USUAL_SLOT_CONTEXT = 4096
-# llama-server's defaults. The slots that it makes unasked share one cache.
-_MICRO_BATCH, _SLOTS = 512, 4
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -71,16 +70,17 @@ class Demand:
 
     def cache(self, context: int) -> int:
         # The KV type is not passed on to the draft model.
-        types, slots = (self.usage.kv_type or "f16", "f16"), self.usage.slots or _SLOTS
+        # The slots that llama-server makes unasked share one cache.
+        types, slots = (self.usage.kv_type or "f16", "f16"), self.usage.slots or USUAL_SLOTS
         return sum(cache_bytes(each, context, name, slots) for each, name in zip(self.headers, types, strict=False))
 
-    def buffers(self, context: int, micro_batch: int = _MICRO_BATCH, *, flash_attention: bool = True) -> int:
+    def buffers(self, context: int, micro_batch: int = USUAL_MICRO_BATCH, *, flash_attention: bool = True) -> int:
         """Estimate the compute buffers from their largest tensors: the mask, and the logits or the attention scores."""
         depth = context // (self.usage.slots or 1)
         scores = 0 if flash_attention else depth * self.headers[0].number("attention.head_count")
         return sum(micro_batch * (6 * depth + 4 * max(scores, vocabulary_of(each))) for each in self.headers)
 
-    def total(self, context: int, micro_batch: int = _MICRO_BATCH, *, flash_attention: bool = True) -> int:
+    def total(self, context: int, micro_batch: int = USUAL_MICRO_BATCH, *, flash_attention: bool = True) -> int:
         return self.weights + self.cache(context) + self.buffers(context, micro_batch, flash_attention=flash_attention)
 
 

@@ -10,6 +10,7 @@ from search_spaces.errors import InputError
 from search_spaces.models.scenarios import (
     MICRO_BATCHES,
     USUAL_KV_TYPE,
+    USUAL_SLOTS,
     Generation,
     Prompt,
     Scenario,
@@ -26,7 +27,7 @@ from tuner.verifying.verified_models import QuantizedModel, is_under
 
 # llama.cpp's CUDA backend has flash attention for these by default.
 KV_TYPES = ("F16", "BF16", "Q8_0", "Q4_0")
-_USUAL_DEPTH, _USUAL_SLOTS = 4096, 4
+_USUAL_DEPTH = 4096
 # A step of llama-server's speculative decoding checks one token and its default of three drafted ones.
 _SPECULATED_BATCH = 4
 # A model that does not get every test still gets these micro-batches.
@@ -97,7 +98,7 @@ def scenarios_for(
     if quantized.is_thorough:
         depth = min(_USUAL_DEPTH, (serving.context or 1 << 31) // 2)
         scenarios.append(Generation(depth=depth, kv_type=serving.kv_type))
-        scenarios += [Slots(slots, kv_type=serving.kv_type) for slots in [serving.slots or _USUAL_SLOTS] if slots > 1]
+        scenarios += [Slots(slots, kv_type=serving.kv_type) for slots in [serving.slots or USUAL_SLOTS] if slots > 1]
         # A synthetic model drafts with its own first layers. A recurrent state cannot take a draft back.
         has_draft = serving.draft or (quantized.dimensions and not quantized.dimensions.delta_heads)
         scenarios += [Speculation(_SPECULATED_BATCH, kv_type=serving.kv_type)] if can_speculate and has_draft else []

@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +10,14 @@ import pytest
 import tuner
 from kernels.llama.building.toolkit import Cublas
 from kernels.llama.source import Tree
+from search_spaces.catalog.cuda_gates import llama_cuda_space
+from search_spaces.models.workloads import in_mix, load_model
+from search_spaces.records.optimization import Usage
 from tests.stand_ins.nvidia import Card, install_cupy, install_driver, install_opencl
-from tests.stand_ins.serving import ScriptedServers, server_build
+from tests.stand_ins.serving import ScriptedServers, prompts_gain_with, server_build
 from tests.stand_ins.tables import changed, cuda_table
 from tuner.optimizing import gates
+from tuner.verifying.verified_models import QuantizedModel
 
 pytestmark = pytest.mark.usefixtures("studies_in_memory")
 
@@ -90,3 +95,30 @@ def test_gates_that_were_not_shown_to_gain_are_left_out(
     result = tuner.optimize(model, folder, device="cuda:0", budget_s=budget_s)
     assert not result.rules and reason in " ".join(result.left_alone)
     assert started_build(folder) == "shipped" and not (folder / "gates.patch").exists()
+
+
+def test_with_no_budget_the_options_of_a_model_on_the_card_take_18_timings(steps, model, folder, monkeypatch):
+    gain = prompts_gain_with("-ub", "2048", 1.5)
+    servers = ScriptedServers(lambda build, *more: gain(build, *more) * (1.1 if build == "patched" else 1), timing_s=7)
+    servers.install(monkeypatch)
+    result = tuner.optimize(model, folder, device="cuda:0", slots=4)
+    assert result.options == {"-ub": "2048"} and result.rules
+    assert result.rounds >= 4 and len(servers.timed) <= 18
+
+
+@pytest.mark.parametrize(
+    ("name", "slots", "draft", "further"),
+    [
+        ("Llama-3.1-8B", 4, None, set()),
+        ("Llama-3.1-8B", 16, None, {"mmq_occupancy"}),
+        ("Llama-3.1-8B", 1, "draft.gguf", {"mmq_occupancy"}),
+        ("Qwen3.5-9B", None, None, {"gdn_mma"}),
+        ("Qwen3-30B-A3B", 1, None, {"mmq_occupancy", "moe_mmvq_max_batch", "fuse_topk_moe"}),
+    ],
+)
+def test_only_the_gates_that_the_usage_reaches_are_tuned(name, slots, draft, further):
+    file = QuantizedModel.of_file(in_mix(load_model(name), "Q4_K_M"), ["Q4_K", "Q6_K"])
+    usage = Usage(model=Path("model.gguf"), slots=slots, context=None, kv_type=None, draft=draft)
+    space = llama_cuda_space()
+    optional = {"mmq_occupancy", "moe_mmvq_max_batch", "fuse_topk_moe", "gdn_mma"}
+    assert set(gates.reached_gates(space, [file], usage)) == set(space.by_name) - optional | further
