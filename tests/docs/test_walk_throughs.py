@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,9 @@ from kernels.llama.source import PINNED, release_tree
 from tests.docs.pages import PAGES, ROOT, blocks, command_lines
 from tests.stand_ins.remote import llama_bench, phone
 from tests.stand_ins.scripted import cuda_like_run
+from tests.stand_ins.whole_models import with_runs
+from tuner.deciding.decide import decide
+from tuner.deciding.whole_models import as_setting, latest_series
 
 RUNS_HERE = re.compile(
     r"git |python |gatetune (?!tune|verify|build|optimize|doctor --device|.*://)|gatetune tune --kernels builtin"
@@ -36,10 +40,16 @@ def a_tuned_card(home, request):
         store.add_stored_run("packaged", bundle.read_stored_run(H100), bundle.read_table(H100))
 
 
-def a_tuned_card_and_a_checkout(home, request):
+def a_verified_card_and_a_checkout(home, request):
+    """The first packaged whole-model run stands in for `verify`, as if it had timed the packaged rules."""
     pytest.importorskip("git", reason="llama.cpp's comparison script needs GitPython")
     pytest.importorskip("tabulate")
-    a_tuned_card(home, request)
+    stored = bundle.read_stored_run(H100)
+    first = latest_series(stored.verifications)[0]
+    rules = tuple(as_setting(rule) for rule in bundle.read_table(H100).changed if rule.type in first.setup.types)
+    stored = with_runs(stored, replace(first, setup=replace(first.setup, rules=rules)))
+    with Store() as store:
+        store.add_stored_run("packaged", stored, decide(stored))
     a_checkout(home)
 
 
@@ -73,7 +83,7 @@ GIVEN = {
     "docs/compare.md": two_runs_of_a_card,
     "docs/fleet.md": a_tuned_card_in_postgresql,
     "docs/import.md": llama_bench_output,
-    "docs/new-card.md": a_tuned_card_and_a_checkout,
+    "docs/new-card.md": a_verified_card_and_a_checkout,
 }
 WITH_TESTS_OF_THEIR_OWN = ("docs/own-kernels.md", "docs/architecture.md")
 
