@@ -42,7 +42,9 @@ def test_every_kind_of_scenario_is_timed(programs, tmp_path):
     assert all(len(each["samples_ns"]) >= 2 and min(each["samples_ns"]) > 0 for each in records)
 
 
-@pytest.mark.parametrize("name", ["Llama-3.2-1B", "Qwen3-30B-A3B", "Qwen3.5-0.8B", "Gemma-4-E4B", "gpt-oss-20b"])
+@pytest.mark.parametrize(
+    "name", ["Qwen3-0.6B", "Llama-3.2-1B", "Qwen3-30B-A3B", "Qwen3.5-0.8B", "Gemma-4-E4B", "gpt-oss-20b"]
+)
 def test_a_token_has_the_same_logits_at_every_batch(programs, tmp_path, name):
     path = written(tmp_path / "m.gguf", shrunk(name))
     tests = [LogitsTest.of(each) for each in (Prompt(1), Prompt(8), Prompt(64), Generation(depth=16))]
