@@ -145,8 +145,11 @@ def _tuned(request: Request, card: Device, tree: Tree, models: Sequence[Model]) 
 def reached_gates(space: Space, files: Sequence[QuantizedModel], usage: Usage) -> list[str]:
     """List the gates that have a say on the usage's steps of generation or on its long prompts.
 
-    Any other gate would gain little, and its patch could make the second build minutes longer.
+    Any other gate would gain little, and its patch could make the second build minutes longer. Naming a gate also
+    allows values that cost some types their accuracy. For those types the list is empty, which gives the usual tune.
     """
+    if any(name in space.fixed_by_type for each in files for name in each.types):
+        return []
     tokens = (usage.slots or USUAL_SLOTS) * (1 + max(DRAFT_LENGTHS) if usage.draft else 1)
     scenarios = [*map(SpeculativeStep, range(1, min(tokens, USUAL_MICRO_BATCH) + 1)), Prompt(USUAL_MICRO_BATCH)]
     cases = {case for each in files for case in each.cases(*scenarios, Prompt(LONG_PROMPT))}

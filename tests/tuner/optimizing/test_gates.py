@@ -122,3 +122,13 @@ def test_only_the_gates_that_the_usage_reaches_are_tuned(name, slots, draft, fur
     space = llama_cuda_space()
     optional = {"mmq_occupancy", "moe_mmvq_max_batch", "fuse_topk_moe", "gdn_mma"}
     assert set(gates.reached_gates(space, [file], usage)) == set(space.by_name) - optional | further
+
+
+@pytest.mark.parametrize("weight_type", ["MXFP4", "NVFP4"])
+def test_the_cutoffs_that_would_cost_a_type_its_accuracy_stay_fixed(weight_type):
+    lossy = ("mmvq_max_batch", "moe_mmvq_max_batch")
+    space = replace(llama_cuda_space(), fixed_by_type={weight_type: lossy})
+    model = load_model("gpt-oss-20b")
+    file = QuantizedModel(model, weight_type, (weight_type,), model.dimensions)
+    usage = Usage(model=Path("model.gguf"), slots=4, context=None, kv_type=None, draft=None)
+    assert set(lossy) <= set(space.only(gates.reached_gates(space, [file], usage)).for_type(weight_type).fixed)
