@@ -26,11 +26,17 @@ def test_a_gate_brings_its_group_and_nothing_else():
     }
 
 
-def test_only_verified_rules_are_exported_when_asked(store):
+@pytest.fixture
+def verified_db(store):
+    """A database whose rules for Q4_0, and no others, have gained on a whole model."""
     stored_run, table = cuda_like_run()
     stored_run = with_runs(stored_run, model_run(table, "Q4_0", dict.fromkeys(range(1, 9), 1.1)))
     store.add_stored_run("verified", stored_run, decide(stored_run))
-    every, verified = changed(db=str(store.url)), changed(db=str(store.url), verified=True)
+    return str(store.url)
+
+
+def test_only_verified_rules_are_exported_when_asked(verified_db):
+    every, verified = changed(db=verified_db), changed(db=verified_db, verified=True)
     assert 0 < len(verified) < len(every) and all(rule["verified"] for rule in verified)
 
 
@@ -62,6 +68,13 @@ def test_an_explanation_has_both_sides_the_gain_the_whole_models_and_the_place(g
     assert verdict == ("verified" if rule["verified"] else "kernel-only")
     for part in ("mmq-few.cu", "ggml_cuda_mmq_few_min_ncols", "us before us after", "whole-model test"):
         assert part in text.lower()
+
+
+def test_an_explanation_lists_the_whole_model_tests_that_verified_a_rule(gatetune, verified_db):
+    arguments = ("explain", "h100@1", "mmvq_nwarps", "--type", "Q4_0", "--db", verified_db)
+    rules, title, tests = " ".join(gatetune(*arguments).out.split()).partition("Whole-model tests that it changes")
+    assert title and "changed, verified" in rules
+    assert "Llama-3.1-8B" in tests and "1.100" in tests
 
 
 @pytest.mark.parametrize("device", ["dgx-spark", "adreno-x2"])
