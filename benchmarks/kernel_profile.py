@@ -28,7 +28,6 @@ from kernels.whole_model.targets import selecting
 from search_spaces.models.dimensions import catalogue
 from search_spaces.models.scenarios import Generation, Prompt
 from search_spaces.models.workloads import load_model
-from search_spaces.weight_types import in_ggml_order
 from tuner.cli.console import ConsoleListener
 from tuner.results.lookup import load_table
 from tuner.verifying.needed_kernels import needed_for
@@ -62,8 +61,8 @@ def main() -> None:
     ncu = find_program("ncu") or sys.exit("ncu is not on PATH; install Nsight Compute")
     device, dimensions = find_device(arguments.device), catalogue()[arguments.model]
     dimensions = replace(dimensions, layers=arguments.layers or dimensions.layers)
-    types = tuple(in_ggml_order(synthetic.types_in(dimensions, QUANT)))
-    needed = needed_for([QuantizedModel(load_model(arguments.model), QUANT, types, dimensions)], SCENARIOS, device.arch)
+    quantized = QuantizedModel.of_catalogue(load_model(arguments.model), QUANT, dimensions)
+    needed = needed_for([quantized], SCENARIOS, device.arch)
     with ConsoleListener() as listener:
         tree, building = open_tree(arguments.source, listener.say), partial(listener.advance, "Building")
         pair = ModelBuilds(tree=tree, arch=device.arch, needed=needed, advance=building)

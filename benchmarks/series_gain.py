@@ -29,7 +29,6 @@ from kernels.whole_model.targets import selecting
 from search_spaces.models.dimensions import catalogue
 from search_spaces.models.scenarios import Generation, Prompt
 from search_spaces.models.workloads import load_model
-from search_spaces.weight_types import in_ggml_order
 from tuner.cli.console import ConsoleListener
 from tuner.optimizing.confirming import measured
 from tuner.verifying.needed_kernels import needed_for
@@ -52,8 +51,7 @@ def edits_of(tree: Tree, patches: Sequence[Path]) -> dict[str, str]:
 
 def cut_model(name: str) -> QuantizedModel:
     dimensions = synthetic.fitted(catalogue()[name], QUANT, MAX_SYNTHETIC_BYTES)
-    types = tuple(in_ggml_order(synthetic.types_in(dimensions, QUANT)))
-    return QuantizedModel(load_model(name), QUANT, types, dimensions)
+    return QuantizedModel.of_catalogue(load_model(name), QUANT, dimensions)
 
 
 def compare(programs: Mapping[str, Programs], model: QuantizedModel, rounds: int) -> None:

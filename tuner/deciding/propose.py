@@ -78,15 +78,15 @@ class Candidates:
         option = self.alternatives[index].option
         same_option = [other for other, change in enumerate(self.alternatives) if change.option == option]
         unconditional = same_option[-1]
-        earned = self.pooled(self.added - self.added[unconditional])[index]
-        is_needed = bool(vetoed[unconditional] or earned >= math.log(policy.condition_worth))
-        return is_needed and self._holds_left_out(index, same_option, policy)
+        earned = self.added - self.added[unconditional]
+        is_needed = bool(vetoed[unconditional] or self.pooled(earned)[index] >= math.log(policy.condition_worth))
+        return is_needed and self._holds_left_out(earned[index], same_option, policy)
 
-    def _holds_left_out(self, index: int, same_option: list[int], policy: Policy) -> bool:
+    def _holds_left_out(self, earned: Floats, same_option: list[int], policy: Policy) -> bool:
         """Choose the row threshold without each model in turn, and return whether it never slows that model down.
 
-        It may do so if most other models lose nothing by the threshold at `index`. That is then no accident of one
-        model, which only has more of the matrices that lose in all of them.
+        `earned` is each scenario's log gain from the proposed threshold. If most other models lose nothing by that,
+        a slowdown does not count: the model only has more of the matrices that lose in all of them.
         """
         models = np.array([each.model for each in self.prediction.model_scenarios])
         harmed, added = self.harmed(policy)[same_option], self.added[same_option]
@@ -97,8 +97,8 @@ class Candidates:
             vetoed = harmed[:, others].any(axis=1) | self.untimed[same_option]
             scores = np.where(vetoed, -np.inf, added[:, others].sum(axis=1))
             fitted = int(np.argmax(scores.round(9)))
-            earned = (self.added[index] - added[-1])[others & self.touched[same_option[-1]]]
-            if scores[fitted] > _EPSILON and harmed[fitted, ~others].any() and np.median(earned) < 0:
+            is_slowed = scores[fitted] > _EPSILON and harmed[fitted, ~others].any()
+            if is_slowed and np.median(earned[others & self.touched[same_option[-1]]]) < 0:
                 return False
         return True
 

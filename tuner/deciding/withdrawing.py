@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from search_spaces.work import Value
-from tuner.deciding.changes import Change, Changes, DispatchSimulation, Policy
+from tuner.deciding.changes import Change, Changes, DispatchSimulation, Policy, Scope
 from tuner.deciding.judge import Finding, judge
 from tuner.deciding.propose import measured_cutoffs
 from tuner.deciding.whole_models import Withdrawal
@@ -63,7 +63,7 @@ def _moved_cutoff(simulation: DispatchSimulation, change: Change, losses: Sequen
     group = simulation.groups[change.group]
     if group.lead.kind == "choice" or any(each.value is None for each in losses):
         return None
-    scope = next(each for each in simulation.scopes_of(group) if each.rule_range == change.rule_range)
+    scope = _scope_of(simulation, change)
     lost = {int(each.at[group.lead.dimension]) for each in losses}
     allowed = _moved_sizes(simulation, change, change.option[0], losses) - lost
     sizes = {
@@ -78,7 +78,7 @@ def _raised_threshold(simulation: DispatchSimulation, change: Change, losses: Se
     group = simulation.groups[change.group]
     if (group.lead.kind, group.lead.rows) != ("choice", "from") or any("rows" not in each.at for each in losses):
         return None
-    scope = next(each for each in simulation.scopes_of(group) if each.rule_range == change.rule_range)
+    scope = _scope_of(simulation, change)
     lost = max(int(each.at["rows"]) for each in losses)
     larger = [case.rows for case in simulation.reached(group, scope) if case.rows > lost]
     return change._replace(rows=(min(larger), None)) if larger else None
@@ -89,8 +89,13 @@ def _moved_sizes(
 ) -> set[int]:
     """Of the sizes that were tuned or that lost, return those that the value and the default send apart."""
     group = simulation.groups[change.group]
-    scope = next(each for each in simulation.scopes_of(group) if each.rule_range == change.rule_range)
+    scope = _scope_of(simulation, change)
     gate, cases = group.lead, simulation.reached(group, scope)
     default = simulation.space.default_values(cases[0])[gate.name]
     cases += [cases[0].with_dimensions(**{gate.dimension: each.at[gate.dimension]}) for each in losses]
     return {int(c.dimension(gate.dimension)) for c in cases if gate.admits(value, c) != gate.admits(default, c)}
+
+
+def _scope_of(simulation: DispatchSimulation, change: Change) -> Scope:
+    scopes = simulation.scopes_of(simulation.groups[change.group])
+    return next(each for each in scopes if each.rule_range == change.rule_range)

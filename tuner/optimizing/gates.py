@@ -151,6 +151,6 @@ def reached_gates(space: Space, files: Sequence[QuantizedModel], usage: Usage) -
     if any(name in space.fixed_by_type for each in files for name in each.types):
         return []
     tokens = (usage.slots or USUAL_SLOTS) * (1 + max(DRAFT_LENGTHS) if usage.draft else 1)
-    scenarios = [*map(SpeculativeStep, range(1, min(tokens, USUAL_MICRO_BATCH) + 1)), Prompt(USUAL_MICRO_BATCH)]
-    cases = {case for each in files for case in each.cases(*scenarios, Prompt(LONG_PROMPT))}
+    steps = [SpeculativeStep(batch) for batch in range(1, min(tokens, USUAL_MICRO_BATCH) + 1)]
+    cases = {case for each in files for case in each.cases(*steps, Prompt(USUAL_MICRO_BATCH), Prompt(LONG_PROMPT))}
     return [gate.name for gate in space.gates if any(space.reaches_case(gate, case) for case in cases)]

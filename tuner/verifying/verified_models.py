@@ -43,6 +43,11 @@ class QuantizedModel:
     def of_file(cls, model: Model, supported: Sequence[str]) -> Self:
         return cls(model, MIXED, tuple(in_ggml_order(model.types.intersection(supported))), None)
 
+    @classmethod
+    def of_catalogue(cls, model: Model, quant: str, dimensions: Dimensions, *, is_thorough: bool = True) -> Self:
+        """Return the synthetic model with these dimensions, which may have fewer layers than the catalogue's."""
+        return cls(model, quant, tuple(in_ggml_order(synthetic.types_in(dimensions, quant))), dimensions, is_thorough)
+
     def __str__(self) -> str:
         return f"{self.model.name} {self.quant}" if self.dimensions else self.model.name
 
@@ -97,8 +102,9 @@ def choose_models(
         assert model.dimensions is not None
         layers = model.dimensions.layers if models or types else min(_DEFAULT_LAYERS, model.dimensions.layers)
         dimensions = synthetic.fitted(replace(model.dimensions, layers=layers), quant, limit)
-        held = tuple(in_ggml_order(synthetic.types_in(dimensions, quant)))
-        return QuantizedModel(model, quant, held, dimensions, is_thorough=bool(models or types) or quant in MIXES)
+        return QuantizedModel.of_catalogue(
+            model, quant, dimensions, is_thorough=bool(models or types) or quant in MIXES
+        )
 
     chosen = []
     for model in models or map(load_model, DEFAULT_MODELS):

@@ -16,6 +16,7 @@ from tests.stand_ins.scripted import DEVICE_AND_SOURCE, ScriptedBench, memory_st
 from tests.stand_ins.whole_models import reach, run_of, timed_test, with_runs
 from tuner.deciding.decide import decide
 
+LLAMA_CUDA = replace(DEVICE_AND_SOURCE, kernels="llama.cpp", backend="llama-cuda")
 CONTROL = timed_test(Prompt(1), 1.0)
 SPACE = Space(
     gates=(
@@ -45,8 +46,8 @@ def tuned():
     matmuls = [Use("m", "Q4_0", Case("matmul", "Q4_0", 4096, 4096, batch), 1) for batch in (64, 128, 256, 512)]
     attention = Case("attention", "Q4_0", 0, 0, 1)
     depths = [Use("m", "Q4_0", attention.with_dimensions(depth=d), 1, str(d)) for d in (0, 1024, 2048, 4096, 8192)]
-    store, source = memory_store(), replace(DEVICE_AND_SOURCE, kernels="llama.cpp", backend="llama-cuda")
-    table = run(ScriptedBench(SPACE, time_of), store, (*matmuls, *depths), device_and_source=source)
+    store = memory_store()
+    table = run(ScriptedBench(SPACE, time_of), store, (*matmuls, *depths), device_and_source=LLAMA_CUDA)
     assert cutoff_and_depths(table) == (127, [1024, 2048, 4096, 8192])
     return store.stored_run(1), table
 
@@ -98,8 +99,8 @@ def test_a_loss_at_one_depth_withdraws_that_depth_or_the_tuned_ones_around_it(lo
 )
 def test_a_rule_that_may_depend_on_rows_is_kept_for_larger_matrices_than_those_that_lost(lost, threshold):
     bench = ScriptedBench(one_gate(rows="from"), lambda variant, case: 80 if variant.settings else 100)
-    store, source = memory_store(), replace(DEVICE_AND_SOURCE, kernels="llama.cpp", backend="llama-cuda")
-    table = run(bench, store, uses({"m": [1024, 2048, 4096]}), device_and_source=source)
+    store = memory_store()
+    table = run(bench, store, uses({"m": [1024, 2048, 4096]}), device_and_source=LLAMA_CUDA)
     slow = timed_test(Generation(), 0.97, *(reach(table, "kernel", "Q4_0", rows=rows) for rows in lost))
     narrowed = decide(with_runs(store.stored_run(1), run_of(table, "Q4_0", CONTROL, slow))).changed
     assert [rule.when for rule in narrowed] == [{"rows": (threshold, None)}] * bool(threshold)
@@ -110,8 +111,8 @@ def test_a_loss_on_matrices_below_a_rules_threshold_withdraws_nothing():
     bench = ScriptedBench(
         one_gate(rows="from"), lambda v, case: (80 if case.rows > 2048 else 130) if v.settings else 100
     )
-    store, source = memory_store(), replace(DEVICE_AND_SOURCE, kernels="llama.cpp", backend="llama-cuda")
-    table = run(bench, store, uses({"a": [1024, 2048, 4096], "b": [1024, 2048, 4096]}), device_and_source=source)
+    store = memory_store()
+    table = run(bench, store, uses({"a": [1024, 2048, 4096], "b": [1024, 2048, 4096]}), device_and_source=LLAMA_CUDA)
     slow = timed_test(Generation(), 0.97, replace(reach(table, "kernel", "Q4_0", rows=4096), at={"rows": 1024}))
     later = decide(with_runs(store.stored_run(1), run_of(table, "Q4_0", CONTROL, slow)))
     assert [(rule.when, rule.reason) for rule in later.changed] == [({"rows": (4096, None)}, "")]
