@@ -1,6 +1,7 @@
 """Propose and judge the changes for each weight type. Types are decided separately, since a rule is for one type."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,13 +9,13 @@ from search_spaces.records.results import Stage, StoredRun
 from search_spaces.records.table import Rule
 from search_spaces.space import Space
 from search_spaces.weight_types import in_ggml_order
-from tuner.deciding import whole_models
 from tuner.deciding.changes import Change, Changes, DispatchSimulation, Policy
 from tuner.deciding.judge import Finding, judge
 from tuner.deciding.propose import Proposer
 from tuner.deciding.refusals import with_exceptions
 from tuner.deciding.regions.rules import with_regions
 from tuner.deciding.rules import write_rules
+from tuner.deciding.whole_models import Withdrawal, latest_series, withdrawals
 from tuner.deciding.withdrawing import judge_after_withdrawals
 from tuner.statistics.measurements import CHOOSING, JUDGING, TUNED, Measurements, from_stored_run
 from tuner.statistics.prediction import Launches, Prediction
@@ -27,6 +28,7 @@ class Decision:
     """The finding on each change that was proposed for one type. `simulation` holds the rounds that judged them."""
 
     proposer: Proposer
+    proposed: Changes
     simulation: DispatchSimulation
     findings: dict[Change, Finding]
     policy: Policy
@@ -72,9 +74,7 @@ def decide_types(stored_runs: Sequence[StoredRun], policy: Policy) -> Iterator[T
     # Confirmation rounds cover only one card's own changes, and imports have none. Then all rounds choose and judge.
     has_confirmation = first.origin == "measured" and not together
     choosing, judging = (CHOOSING, JUDGING) if has_confirmation else (CHOOSING + JUDGING,) * 2
-
-    model_runs = [whole_models.latest_series(each.verifications) for each in stored_runs]
-    withdrawn = [each for runs in model_runs for each in whole_models.withdrawals(runs, first.space, policy)]
+    withdrawn = _withdrawals_by_type(stored_runs, policy)
 
     for name in in_ggml_order(name for card in by_card for name in card):
         cards = [card[name] for card in by_card if name in card]
@@ -86,10 +86,29 @@ def decide_types(stored_runs: Sequence[StoredRun], policy: Policy) -> Iterator[T
         space = first.space.for_type(name)
         space = replace(space, fixed=(*space.fixed, *gates_that_some_lack(stored_runs)))
         proposer = Proposer(simulation_of(space, cards, choosing), policy)
-        simulation = simulation_of(space, cards, judging)
-        own = [each for each in withdrawn if each.type == name]
-        findings = judge_after_withdrawals(simulation, proposer.propose(), own, policy)
-        yield TypeResult(name, cards, is_usable, Decision(proposer, simulation, findings, policy))
+        proposed, simulation = proposer.propose(), simulation_of(space, cards, judging)
+        findings = judge_after_withdrawals(simulation, proposed, withdrawn[name], policy)
+        yield TypeResult(name, cards, is_usable, Decision(proposer, proposed, simulation, findings, policy))
+
+
+def judged_again(
+    results: Iterable[TypeResult], stored_runs: Sequence[StoredRun], policy: Policy
+) -> Iterator[TypeResult]:
+    """Decide runs that have gained only whole-model results. Those change no proposal, and proposing takes longest."""
+    withdrawn = _withdrawals_by_type(stored_runs, policy)
+    for result in results:
+        if decision := result.decision:
+            findings = judge_after_withdrawals(decision.simulation, decision.proposed, withdrawn[result.name], policy)
+            decision = replace(decision, findings=findings)
+        yield replace(result, decision=decision)
+
+
+def _withdrawals_by_type(stored_runs: Sequence[StoredRun], policy: Policy) -> defaultdict[str, list[Withdrawal]]:
+    by_type = defaultdict(list)
+    for run in stored_runs:
+        for each in withdrawals(latest_series(run.verifications), stored_runs[0].space, policy):
+            by_type[each.type].append(each)
+    return by_type
 
 
 def gates_that_some_lack(stored_runs: Sequence[StoredRun]) -> dict[str, str]:

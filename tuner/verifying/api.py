@@ -20,8 +20,9 @@ from search_spaces.records.results import StoredRun
 from search_spaces.records.table import Table
 from search_spaces.records.verification import ModelRun, ModelSetup
 from tuner.arguments import listed
+from tuner.deciding.by_type import TypeResult, decide_types, judged_again
 from tuner.deciding.changes import Policy
-from tuner.deciding.decide import decide
+from tuner.deciding.decide import decide, table_of
 from tuner.deciding.whole_models import current_runs, latest_series, open_tests
 from tuner.progress import Listener
 from tuner.results.lookup import Found, find, whole_run_id
@@ -100,10 +101,10 @@ def run_request(store: Store, request: Request) -> Table:
     run = whole_run_id(store, found)
     stored = store.stored_run(run)
     series = max((each.setup.series for each in stored.verifications), default=0) + request.fresh
-    table = found.table
+    table, decider = found.table, _Decider(others)
     if stored.verifications or others:
         # Decide again, since an earlier release may have marked rules as verified by a weaker test.
-        table = decide(replace(stored, verifications=()) if request.fresh else stored, *others)
+        table = decider.table(replace(stored, verifications=()) if request.fresh else stored)
     chosen = choose_models(table, stored.space, request.models, request.types, supported_types(tree), card.memory_bytes)
 
     with sole_use(card.address, listener.say) as monitor:
@@ -124,7 +125,7 @@ def run_request(store: Store, request: Request) -> Table:
             )
             timer.time_models(Verifier(subject, chosen, request.serving, listener), new, runs)
             stored = store.stored_run(run)
-            table = decide(stored, *others)
+            table = decider.table(stored)
             store.save_table(run, decide(stored) if others else table)
         if not others:
             store.save_table(run, table)
@@ -179,6 +180,19 @@ def _setup(quantized: QuantizedModel, table: Table, series: int, request: Reques
 def _is_settled(setup: ModelSetup, runs: Sequence[ModelRun]) -> bool:
     others = [run for run in runs if run.setup != setup]
     return any(run.setup == setup and not open_tests(run, others, Policy()) for run in runs)
+
+
+class _Decider:
+    """Decides a card's table, or the one that it shares with other cards, as its whole-model results come in."""
+
+    def __init__(self, others: Sequence[StoredRun]) -> None:
+        self._others = others
+        self._results: list[TypeResult] = []
+
+    def table(self, stored: StoredRun) -> Table:
+        runs, policy = [stored, *self._others], Policy()
+        self._results = list(judged_again(self._results, runs, policy) if self._results else decide_types(runs, policy))
+        return table_of(runs, self._results)
 
 
 class _Budget:

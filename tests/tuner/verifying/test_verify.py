@@ -22,6 +22,7 @@ from tests.stand_ins.remote import write_program
 from tests.stand_ins.scripted import DEVICE_AND_SOURCE, CudaLike, cuda_like_time, memory_store, run
 from tests.stand_ins.toolchain import write_tree
 from tuner.deciding.decide import decide
+from tuner.deciding.propose import Proposer
 from tuner.tuning.exclusive_use import sole_use
 from tuner.verifying import api, verifier
 from tuner.verifying.launch_check import expectations
@@ -44,6 +45,8 @@ for flags in commands:
     ns = {ns} if batch == 2 else 1000
     if batch == 2 and os.path.exists({folder!r} + "/noisy"):
         ns *= [0.8, 1.2][turn % 2]
+    if ns == 1100 and os.path.exists({folder!r} + "/quick-" + model):
+        ns = 900
     record = {{"backends": "CUDA", "gpu_info": "H100", "n_prompt": int(flags["-p"]), "n_gen": int(flags["-n"])}}
     print(json.dumps(record | {{"n_ubatch": int(flags["-ub"]), "samples_ns": [ns] * 3}}))
 """
@@ -131,6 +134,27 @@ def test_a_clear_gain_is_verified_after_one_block_of_turns_and_is_not_timed_agai
     assert len(runs(tmp_path)) == 2 * 4
     assert verify(tmp_path) == table
     assert len(runs(tmp_path)) == 2 * 4
+
+
+def test_a_joint_table_loses_the_rules_that_slow_a_model_and_is_proposed_only_once(card, tmp_path, monkeypatch):
+    stored, _ = small_run()
+    other = replace(stored, device_and_source=replace(stored.device_and_source, device="NVIDIA H200"))
+    with Store() as store:
+        store.add_stored_run("other", other, decide(other))
+    (tmp_path / "quick-Llama-3.2-1B-Q4_K.gguf").touch()
+    cards_proposed_for, propose = [], Proposer.propose
+
+    def counted(proposer):
+        cards_proposed_for.append(len({each.card for each in proposer.simulation.prediction.model_scenarios}))
+        return propose(proposer)
+
+    monkeypatch.setattr(Proposer, "propose", counted)
+    table = verify(tmp_path, joint_with="h200")
+    assert cards_proposed_for.count(2) == len(["Q4_0", "Q4_K"])
+    assert {rule.type for rule in decide(stored, other).changed} == {"Q4_0", "Q4_K"}
+    assert {rule.type for rule in table.changed} == {"Q4_0"}
+    with Store() as store:
+        assert table == decide(store.stored_run(1), other)
 
 
 def test_a_run_that_was_stored_before_a_gate_was_added_verifies(card, tmp_path):
