@@ -16,6 +16,8 @@ from tuner.statistics.estimates import Estimate
 
 # A turn is one run of llama-bench on one build. An undecided test is timed again, up to this many turns.
 MAX_TURNS = 3 * len(TURNS)
+# A busy host can make one of a model's thirty tests look slow in one block, so a slow test gets a second block.
+_CONFIRMING_TURNS = 2 * len(TURNS)
 # The gain is tested after each block of turns, so the 2.5% chance of a false "verified" is divided among the blocks.
 _GAIN_CONFIDENCE = 1 - 0.025 * len(TURNS) / MAX_TURNS
 _HARM_CONFIDENCE = 0.95
@@ -90,15 +92,25 @@ def is_verified(rule: Setting, runs: Sequence[ModelRun]) -> bool:
     return bool(gains) and _pooled(gains).bounds(_GAIN_CONFIDENCE)[0] > 1
 
 
+def unconfirmed_slowdowns(run: ModelRun, runs: Sequence[ModelRun], policy: Policy) -> list[ModelTest]:
+    """Return the run's slow tests if none of them has had a second block. Their rules are withdrawn meanwhile."""
+    slow = _slow_tests(run, runs, policy)
+    return slow if all(len(test.turns) < _CONFIRMING_TURNS for test in slow) else []
+
+
+def _slow_tests(run: ModelRun, runs: Sequence[ModelRun], policy: Policy) -> list[ModelTest]:
+    timed = zip(run.cells, speedups_of(run, runs), strict=True)
+    return [test for test, gain in timed if test.gates and gain.bounds(_HARM_CONFIDENCE)[1] < policy.no_harm]
+
+
 def open_tests(run: ModelRun, others: Sequence[ModelRun], policy: Policy) -> list[ModelTest]:
     """Return the tests that more turns could decide, where a slowdown or a rule's gain is still in doubt."""
-    runs, unsettled = [*others, run], []
-    for test, gain in zip(run.cells, speedups_of(run, runs), strict=True):
-        low, high = gain.bounds(_HARM_CONFIDENCE)
-        if test.gates and high < policy.no_harm:
-            return []  # A rule will be withdrawn, and the model is then timed again under the rules that remain.
-        if test.gates and low < policy.no_harm:
-            unsettled.append(test)
+    runs = [*others, run]
+    if _slow_tests(run, runs, policy):
+        # The other tests wait, since after a withdrawal the model is timed again under the rules that remain.
+        return unconfirmed_slowdowns(run, runs, policy)
+    timed = zip(run.cells, speedups_of(run, runs), strict=True)
+    unsettled = [test for test, gain in timed if test.gates and gain.bounds(_HARM_CONFIDENCE)[0] < policy.no_harm]
     for rule in run.setup.rules:
         tests = list(_tests_of(rule, [run]))
         could_gain = tests and _pooled(gain for _, gain in tests).bounds()[1] > policy.settled

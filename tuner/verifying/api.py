@@ -1,15 +1,11 @@
 """Time whole models with and without a table's rules, and withdraw the rules that slow a model down."""
 
-import math
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 
 from db.store import Store
 from kernels.devices.discovery import Device
-from kernels.devices.other_programs import GpuProcessMonitor
 from kernels.devices.selection import find_device
 from kernels.llama.sites.lookup import supported_types
 from kernels.llama.source import Tree, open_tree
@@ -23,20 +19,18 @@ from tuner.arguments import listed
 from tuner.deciding.by_type import TypeResult, decide_types, judged_again
 from tuner.deciding.changes import Policy
 from tuner.deciding.decide import decide, table_of
-from tuner.deciding.whole_models import current_runs, latest_series, open_tests
+from tuner.deciding.whole_models import current_runs, latest_series, open_tests, unconfirmed_slowdowns
 from tuner.progress import Listener
 from tuner.results.lookup import Found, find, whole_run_id
 from tuner.results.patching import require_same_kernels
 from tuner.tuning.exclusive_use import sole_use
 from tuner.verifying.model_tests import Serving, checked_serving
+from tuner.verifying.model_timer import Budget, ModelTimer
 from tuner.verifying.verified_models import QuantizedModel, choose_models
 from tuner.verifying.verifier import Subject, Verifier
 
 # After a rule is withdrawn, the remaining rules are built and timed again, up to this many passes.
 _PASSES = 3
-# With no budget, an undecided test is repeated only if all models can end within the first time. Every model that was
-# named is timed, but a default one begins only if it can end within the second.
-_USUAL_TIME_S, _DEFAULT_MODELS_S = 240, 280
 
 
 def verify(
@@ -105,27 +99,32 @@ def run_request(store: Store, request: Request) -> Table:
     if stored.verifications or others:
         # Decide again, since an earlier release may have marked rules as verified by a weaker test.
         table = decider.table(replace(stored, verifications=()) if request.fresh else stored)
-    chosen = choose_models(table, stored.space, request.models, request.types, supported_types(tree), card.memory_bytes)
 
+    def planned(tested: Table) -> _Plan:
+        supported = supported_types(tree)
+        models = choose_models(tested, stored.space, request.models, request.types, supported, card.memory_bytes)
+        return _Plan(request, series, tested, models)
+
+    plan = _resumed(stored, series, lambda earlier: planned(decider.table(earlier))) or planned(table)
     with sole_use(card.address, listener.say) as monitor:
-        timer = _ModelTimer(store, run, monitor, listener, _Budget(request))
+        budget = Budget(request.budget_s, are_models_named=bool(request.models or request.types))
+        timer = ModelTimer(store, run, monitor, listener, budget)
         timed: list[ModelSetup] = []
         for passes in range(_PASSES + 1):
-            runs = [each for each in latest_series(stored.verifications) if each.setup.series == series]
-            runs = current_runs(runs, table.changed)
-            todo = [(each, _setup(each, table, series, request)) for each in chosen]
-            todo = [(each, setup) for each, setup in todo if setup.rules and not _is_settled(setup, runs)]
+            todo = plan.unsettled(stored)
             new = [(each, setup) for each, setup in todo if setup not in timed]
-            if not new or passes == _PASSES or not timer.budget.allows_model():
+            if not new or passes == _PASSES or not budget.allows_model():
                 break
             timed += [setup for _, setup in new]
-            patched_in = for_models(table, [*chosen, *_draft_of(request, tree)]) if request.is_complete else table
+            served = [*plan.models, *_draft_of(request, tree)]
+            patched_in = for_models(plan.table, served) if request.is_complete else plan.table
             subject = Subject(
                 card=card, tree=tree, stored_run=stored, table=patched_in, is_complete=request.is_complete
             )
-            timer.time_models(Verifier(subject, chosen, request.serving, listener), new, runs)
+            timer.time_models(Verifier(subject, plan.models, request.serving, listener), new, plan.runs(stored))
             stored = store.stored_run(run)
             table = decider.table(stored)
+            plan = replace(plan, table=table)
             store.save_table(run, decide(stored) if others else table)
         if not others:
             store.save_table(run, table)
@@ -156,6 +155,40 @@ def _other_cards(store: Store, own: Found, names: Sequence[str]) -> list[StoredR
                 "was tuned on other kernels; leave it out, or tune both on one source"
             )
     return [each.stored_run() for each in others]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The models to time, and the table to time them under."""
+
+    request: Request
+    series: int
+    table: Table
+    models: Sequence[QuantizedModel]
+
+    def runs(self, stored: StoredRun) -> list[ModelRun]:
+        """Return the stored runs that were made under this table."""
+        return current_runs(_runs_in(stored, self.series), self.table.changed)
+
+    def unsettled(self, stored: StoredRun) -> list[tuple[QuantizedModel, ModelSetup]]:
+        runs = self.runs(stored)
+        setups = [(each, _setup(each, self.table, self.series, self.request)) for each in self.models]
+        return [(each, setup) for each, setup in setups if setup.rules and not _is_settled(setup, runs)]
+
+
+def _runs_in(stored: StoredRun, series: int) -> list[ModelRun]:
+    return [each for each in latest_series(stored.verifications) if each.setup.series == series]
+
+
+def _resumed(stored: StoredRun, series: int, plan_for: Callable[[StoredRun], _Plan]) -> _Plan | None:
+    """If an earlier call left slowdowns of the asked models unconfirmed, return the plan from before they were seen."""
+    runs = _runs_in(stored, series)
+    doubtful = [each.setup for each in runs if unconfirmed_slowdowns(each, runs, Policy())]
+    if not doubtful:
+        return None
+    plan = plan_for(replace(stored, verifications=tuple(each for each in runs if each.setup not in doubtful)))
+    unsettled = [setup for _, setup in plan.unsettled(stored)]
+    return plan if all(setup in unsettled for setup in doubtful) else None
 
 
 def _setup(quantized: QuantizedModel, table: Table, series: int, request: Request) -> ModelSetup:
@@ -193,77 +226,3 @@ class _Decider:
         runs, policy = [stored, *self._others], Policy()
         self._results = list(judged_again(self._results, runs, policy) if self._results else decide_types(runs, policy))
         return table_of(runs, self._results)
-
-
-class _Budget:
-    """Shares out the time after the first builds, so that no repeated timing keeps a model from being timed once."""
-
-    def __init__(self, request: Request) -> None:
-        self._blocks_s = request.budget_s or _USUAL_TIME_S
-        self._models_s = request.budget_s or (math.inf if request.models or request.types else _DEFAULT_MODELS_S)
-        self._start = self._block_start = 0.0
-        # These are the seconds that each model took up to the end of its first block, its checks included.
-        self._first_blocks_s: list[float] = []
-
-    def start(self) -> None:
-        """Begin to time a block, and the budget itself on the first call."""
-        self._block_start = time.monotonic()
-        self._start = self._start or self._block_start
-
-    def end_block(self, is_first: bool) -> None:
-        if is_first:
-            self._first_blocks_s.append(time.monotonic() - self._block_start)
-        self.start()
-
-    def allows_model(self) -> bool:
-        """Whether another model may begin. The first always may."""
-        return not self._first_blocks_s or self._end_after(1) <= self._models_s
-
-    def allows_block(self, models_left: int) -> bool:
-        """Whether a further block still leaves time for the models that have not begun."""
-        return self._end_after(1 + models_left) <= self._blocks_s
-
-    def _end_after(self, blocks: int) -> float:
-        return time.monotonic() - self._start + blocks * fmean(self._first_blocks_s)
-
-
-@dataclass(frozen=True)
-class _ModelTimer:
-    """Times models in blocks of four llama-bench runs, and stores each block as it ends."""
-
-    store: Store
-    run: int
-    monitor: GpuProcessMonitor
-    listener: Listener
-    budget: _Budget
-
-    def time_models(
-        self, verifier: Verifier, todo: Sequence[tuple[QuantizedModel, ModelSetup]], earlier: Sequence[ModelRun]
-    ) -> None:
-        self.budget.start()
-        verifier.confirm_launches([quantized for quantized, _ in todo])
-        self.budget.start()
-        runs = list(earlier)
-        for index, (quantized, setup) in enumerate(todo):
-            if not self.budget.allows_model():
-                return
-            self.listener.say(f"Verifying {quantized}")
-            self.listener.advance("Verifying", index, len(todo))
-            others = [run for run in runs if run.setup != setup]
-            begun = next((run for run in runs if run.setup == setup), None)
-            model_run = begun or verifier.check(quantized, setup)
-            runs = [*others, self._time_model(verifier, quantized, model_run, others, len(todo) - index - 1)]
-        self.listener.advance("Verifying", len(todo), len(todo))
-
-    def _time_model(
-        self, verifier: Verifier, model: QuantizedModel, model_run: ModelRun, others: list[ModelRun], models_left: int
-    ) -> ModelRun:
-        tests = [test for test in model_run.cells if not test.turns] or open_tests(model_run, others, Policy())
-        is_first = True
-        with verifier.model_files(model, model_run) as paths:
-            while tests and (is_first or self.budget.allows_block(models_left)):
-                model_run = verifier.time(paths, model_run, tests, self.monitor)
-                self.store.add_verification(self.run, model_run)
-                self.budget.end_block(is_first)
-                tests, is_first = open_tests(model_run, others, Policy()), False
-        return model_run

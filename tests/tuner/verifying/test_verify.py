@@ -21,10 +21,11 @@ from tests.stand_ins.nvidia import Card, install_cupy, install_driver, install_o
 from tests.stand_ins.remote import write_program
 from tests.stand_ins.scripted import DEVICE_AND_SOURCE, CudaLike, cuda_like_time, memory_store, run
 from tests.stand_ins.toolchain import write_tree
+from tuner.deciding import whole_models
 from tuner.deciding.decide import decide
 from tuner.deciding.propose import Proposer
 from tuner.tuning.exclusive_use import sole_use
-from tuner.verifying import api, verifier
+from tuner.verifying import api, model_timer, verifier
 from tuner.verifying.launch_check import expectations
 
 pytestmark = pytest.mark.slow
@@ -47,6 +48,8 @@ for flags in commands:
         ns *= [0.8, 1.2][turn % 2]
     if ns == 1100 and os.path.exists({folder!r} + "/quick-" + model):
         ns = 900
+    if batch == 2 and {ns} == 1000 and turn <= 4 and os.path.exists({folder!r} + "/busy"):
+        ns = 1200
     record = {{"backends": "CUDA", "gpu_info": "H100", "n_prompt": int(flags["-p"]), "n_gen": int(flags["-n"])}}
     print(json.dumps(record | {{"n_ubatch": int(flags["-ub"]), "samples_ns": [ns] * 3}}))
 """
@@ -157,6 +160,31 @@ def test_a_joint_table_loses_the_rules_that_slow_a_model_and_is_proposed_only_on
         assert table == decide(store.stored_run(1), other)
 
 
+def test_a_slowdown_gets_a_second_block_whatever_the_budget_before_its_rules_go(card, tmp_path):
+    (tmp_path / "quick-Llama-3.2-1B-Q4_K.gguf").touch()
+    table = verify(tmp_path, types="Q4_K", budget_s=1e-3)
+    assert len(runs(tmp_path)) == 2 * 4
+    assert {rule.type for rule in table.changed} == {"Q4_0"}
+
+
+def test_a_slowdown_that_later_blocks_do_not_show_withdraws_nothing(card, tmp_path):
+    (tmp_path / "busy").touch()
+    assert changed_values(verify(tmp_path, types="Q4_0")) == changed_values(small_run()[1])
+    assert len(runs(tmp_path)) == 3 * 4
+
+
+def test_an_unconfirmed_slowdown_withdraws_its_rules_until_its_model_is_timed_again(card, tmp_path, monkeypatch):
+    (tmp_path / "busy").touch()
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(whole_models, "_CONFIRMING_TURNS", 4)
+        assert {rule.type for rule in verify(tmp_path, types="Q4_0").changed} == {"Q4_K"}
+    other_model = verify(tmp_path, types="Q4_K")
+    assert {(rule.type, rule.verified) for rule in other_model.changed} == {("Q4_K", True)}
+    assert changed_values(verify(tmp_path, types="Q4_0")) == changed_values(small_run()[1])
+    assert changed_values(tuner.load_table("h100")) == changed_values(small_run()[1])
+    assert sum("Q4_0" in line for line in runs(tmp_path)) == 3 * 4
+
+
 def test_a_run_that_was_stored_before_a_gate_was_added_verifies(card, tmp_path):
     stored, _ = small_run()
     cases = {use.case for use in stored.workload}
@@ -221,7 +249,7 @@ def test_another_file_of_the_same_name_is_verified_anew(card, tmp_path):
 
 def test_with_no_budget_open_tests_give_way_to_models_that_have_not_begun(card, tmp_path, monkeypatch):
     (tmp_path / "noisy").touch()
-    monkeypatch.setattr(api, "_USUAL_TIME_S", 1e-3)
+    monkeypatch.setattr(model_timer, "_USUAL_TIME_S", 1e-3)
     said, listener = listening()
     assert [each.quant for each in verify(tmp_path, listener=listener).whole_models] == ["Q4_0", "Q4_K"]
     assert len(runs(tmp_path)) == 2 * 4
@@ -229,7 +257,7 @@ def test_with_no_budget_open_tests_give_way_to_models_that_have_not_begun(card, 
 
 
 def test_the_default_models_stop_at_the_time_limit_and_the_next_call_goes_on(card, tmp_path, monkeypatch):
-    monkeypatch.setattr(api, "_DEFAULT_MODELS_S", 1e-9)
+    monkeypatch.setattr(model_timer, "_DEFAULT_MODELS_S", 1e-9)
     said, listener = listening()
     counts = [len(verify(tmp_path, models=(), listener=listener).whole_models) for _ in range(2)]
     assert counts == [1, 2] and "Run verify again" in said[-1]
