@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from reports.summary import HEADLINE_BATCH, is_other_ops, model_gains, rule_status
 from reports.text import counted, joined
+from reports.whole_models import name_model
 from search_spaces.catalog.profiles import short_name
 from search_spaces.models.scenarios import LONG_PROMPT, USUAL_MICRO_BATCH
 from search_spaces.records.table import Rule, Table, describe_value, describe_when
@@ -62,15 +63,9 @@ def gain_tables(table: Table) -> Iterator[tuple[str, Rows]]:
     if table.whole_models:
         gains = defaultdict(list)
         for result in table.whole_models:
-            name = joined(
-                " ",
-                result.model,
-                result.quant if result.layers else "",
-                short_name(result.device) if result.device else "",
-            )
             for each in (each for each in result.speedups if not each.depth):
                 if each.test == ("generation" if each.batch == 1 else "prompt"):
-                    gains[name, _column(each.batch)].append(each.gain)
+                    gains[name_model(result), _column(each.batch)].append(each.gain)
         yield "Speedup of whole models", _rows(gains.items())
     if (
         table.backend == "llama-cuda"

@@ -1,5 +1,6 @@
 """Describe the results of `verify`, for the terminal, the HTML page and the markdown export."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
@@ -8,6 +9,7 @@ from rich.console import Group
 from reports.layout import figure_grids, literal, section
 from reports.summary import HEADLINE_BATCH, describe_gain
 from reports.text import joined
+from search_spaces.catalog.profiles import short_name
 from search_spaces.models.scenarios import LONG_PROMPT, MICRO_BATCHES, USUAL_KV_TYPE, USUAL_MICRO_BATCH
 from search_spaces.records.table import Table
 from search_spaces.records.verification import ModelResult, Speedup
@@ -16,6 +18,10 @@ SPEEDUP_COLUMNS = ("Test", "t/s default", "t/s patched", "Speedup (95% interval)
 # A larger micro-batch takes more memory, so it counts as better only if it is this much faster.
 _BETTER = 1.01
 _NOISY = 0.05
+
+
+def name_model(result: ModelResult) -> str:
+    return joined(" ", result.model, result.quant if result.layers else "", result.device and short_name(result.device))
 
 
 def describe_model(result: ModelResult) -> str:
@@ -60,16 +66,26 @@ def noise_of(result: ModelResult) -> float:
 
 
 def remarks(table: Table) -> list[str]:
-    """Name the best micro-batch, and warn if the speedups are too uncertain to be read without their intervals."""
+    """Name each model's best micro-batch, and warn if the speedups are too uncertain to be read without intervals."""
+    models = defaultdict(list)
+    for result in table.whole_models:
+        if prompts := _long_prompts(result):
+            models[_best({batch: each.patched for batch, each in prompts.items()})].append(name_model(result))
+    best = "; ".join(f"{batch} for {', '.join(names)}" for batch, names in sorted(models.items()))
     noise = max(map(noise_of, table.whole_models), default=0)
     warning = f"The whole models' speedups are uncertain by up to {noise:.0%}; verify again." * (noise >= _NOISY)
-    return list(filter(None, [*map(describe_best_micro_batch, table.whole_models[:1]), warning]))
+    return list(filter(None, [best and f"Best micro-batch: {best}.", warning]))
+
+
+def _long_prompts(result: ModelResult) -> dict[int, Speedup]:
+    """Return the long prompt's speedup by micro-batch, if all from the usual one on were timed."""
+    prompts = {each.batch: each for each in result.speedups if (each.test, each.tokens) == ("prompt", LONG_PROMPT)}
+    return prompts if prompts.keys() >= {batch for batch in MICRO_BATCHES if batch >= USUAL_MICRO_BATCH} else {}
 
 
 def describe_best_micro_batch(result: ModelResult) -> str:
-    """Say at which micro-batch the patched build reads a long prompt fastest, if all from the usual on were timed."""
-    prompts = {each.batch: each for each in result.speedups if (each.test, each.tokens) == ("prompt", LONG_PROMPT)}
-    if not prompts.keys() >= {batch for batch in MICRO_BATCHES if batch >= USUAL_MICRO_BATCH}:
+    """Say at which micro-batch the patched build reads a long prompt fastest."""
+    if not (prompts := _long_prompts(result)):
         return ""
     now = _best({batch: each.patched for batch, each in prompts.items()})
     before = _best({batch: each.shipped for batch, each in prompts.items()})

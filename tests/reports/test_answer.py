@@ -44,5 +44,16 @@ def test_wide_intervals_of_whole_models_are_pointed_out(table, reach, warns):
         assert ("uncertain by up to 20%" in text, "uncertain" in text) == (warns, warns)
 
 
+def test_the_best_micro_batch_is_given_for_each_model(table):
+    def fastest_at(best, name):
+        result = table.whole_models[0]
+        speedups = tuple(replace(each, patched=2.0 if each.batch == best else 1.0) for each in result.speedups)
+        return replace(result, model=name, layers=None, speedups=speedups)
+
+    three = replace(table, whole_models=(fastest_at(2048, "A"), fastest_at(512, "B"), fastest_at(2048, "C")))
+    for text in (shown(three), page([three])):
+        assert "Best micro-batch: 512 for B; 2048 for A, C." in text
+
+
 def test_the_cards_memory_is_listed_with_its_hardware(table):
     assert f"memory {table.conditions['memory_mib']} MiB" in describe_conditions(table)["Hardware"]
