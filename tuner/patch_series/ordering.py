@@ -63,10 +63,12 @@ def units_of(cards: Cards, selection: Selection) -> Iterator[Unit]:
         if cards.found[1:]
         else replace(cards.table, whole_models=table_of(cards.stored_runs, cards.results).whole_models)
     )
-    worth, groups = Worth(cards.results), {gate.name: gate.knob or gate.name for gate in table.gates}
+    chosen = {result.name: cards.chosen(result, selection) for result in cards.results}
+    worth = Worth(cards.results, [name for name, changes in chosen.items() if changes])
+    groups = {gate.name: gate.knob or gate.name for gate in table.gates}
     for result in cards.results:
         if decision := result.decision:
-            for changes in rules_of(cards.chosen(result, selection), decision.simulation):
+            for changes in rules_of(chosen[result.name], decision.simulation):
                 rules = {repr(rule): rule for change in sorted(changes) for rule in cards.rules_of(result, change)}
                 own = tuple(rules.values())
                 yield Unit(table, own, groups[own[0].gate], decision, changes, worth)

@@ -1,7 +1,7 @@
 """Forecast from kernel timings how much of a whole model's time some changes save."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean, median
 
 import numpy as np
@@ -35,9 +35,10 @@ def _setting_of(use: Use) -> tuple[str, str, bool, str]:
 class Worth:
     """A model's time is that of all its timed ops. Those are most of it, so a share is a little too high."""
 
-    def __init__(self, results: Sequence[TypeResult]) -> None:
+    def __init__(self, results: Sequence[TypeResult], exported_types: Collection[str]) -> None:
         self._total_us: dict[ModelScenario, float] = defaultdict(float)
-        for prediction in (each.decision.simulation.prediction for each in results if each.decision):
+        predictions = {each.name: each.decision.simulation.prediction for each in results if each.decision}
+        for prediction in predictions.values():
             for where, time_us in zip(prediction.model_scenarios, prediction.default_us.tolist(), strict=True):
                 self._total_us[where] += time_us
         matmuls_us: dict[tuple[str, str, int], list[float]] = defaultdict(list)
@@ -50,10 +51,11 @@ class Worth:
                 self._total_us[where] += median(times_us)
             elif where[:2] in self._whole_models:
                 del self._total_us[where]
-        self._alike = Counter(map(_setting_of, {_use_of(where) for where in self._total_us}))
+        exported = {where for name in exported_types for where in predictions[name].model_scenarios}
+        self._alike = Counter(map(_setting_of, {_use_of(where) for where in exported & self._total_us.keys()}))
 
     def overall(self, shares: Mapping[Use, float]) -> float:
-        """Add up the shares so that each model counts once in each kind of use, whatever its types and depths.
+        """Add up the shares so that a model counts once in each kind of use, whatever its exported types and depths.
 
         A model of which only the attention was timed does not count, since its shares are of that op alone.
         """

@@ -44,7 +44,7 @@ def test_git_am_takes_each_patch_and_each_changes_only_the_gates_that_it_names(g
     assert "AGENTS.md" in said
     *tuning, fix = sorted((tmp_path / "my series").glob("*.patch"))
     assert len(tuning) >= 3 and "expert" in fix.name
-    # Attention is timed at many depths, which must not add up to more than a gate that doubles every prompt's speed.
+    # This gate doubles a prompt's speed. Neither attention's many depths nor the types left out may put it later.
     assert "mmq_max_batch" in tuning[0].name
 
     before, elsewhere = read_gates(checkout, "sm_90"), read_gates(checkout, "sm_89")
