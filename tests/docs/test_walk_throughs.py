@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,9 +18,6 @@ from kernels.llama.source import PINNED, release_tree
 from tests.docs.pages import PAGES, ROOT, blocks, command_lines
 from tests.stand_ins.remote import llama_bench, phone
 from tests.stand_ins.scripted import cuda_like_run
-from tests.stand_ins.whole_models import with_runs
-from tuner.deciding.decide import decide
-from tuner.deciding.whole_models import as_setting, latest_series
 
 RUNS_HERE = re.compile(
     r"git |python |gatetune (?!tune|verify|build|optimize|doctor --device|.*://)|gatetune tune --kernels builtin"
@@ -41,15 +37,9 @@ def a_tuned_card(home, request):
 
 
 def a_verified_card_and_a_checkout(home, request):
-    """The first packaged whole-model run stands in for `verify`, as if it had timed the packaged rules."""
     pytest.importorskip("git", reason="llama.cpp's comparison script needs GitPython")
     pytest.importorskip("tabulate")
-    stored = bundle.read_stored_run(H100)
-    first = latest_series(stored.verifications)[0]
-    rules = tuple(as_setting(rule) for rule in bundle.read_table(H100).changed if rule.type in first.setup.types)
-    stored = with_runs(stored, replace(first, setup=replace(first.setup, rules=rules)))
-    with Store() as store:
-        store.add_stored_run("packaged", stored, decide(stored))
+    a_tuned_card(home, request)
     a_checkout(home)
 
 
