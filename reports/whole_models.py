@@ -12,7 +12,7 @@ from reports.text import joined
 from search_spaces.catalog.profiles import short_name
 from search_spaces.models.scenarios import LONG_PROMPT, MICRO_BATCHES, USUAL_KV_TYPE, USUAL_MICRO_BATCH
 from search_spaces.records.table import Table
-from search_spaces.records.verification import ModelResult, Speedup
+from search_spaces.records.verification import BuildName, ModelResult, Speedup
 
 SPEEDUP_COLUMNS = ("Test", "t/s default", "t/s patched", "Speedup (95% interval)", "Control")
 # A larger micro-batch takes more memory, so it counts as better only if it is this much faster.
@@ -70,7 +70,7 @@ def remarks(table: Table) -> list[str]:
     models = defaultdict(list)
     for result in table.whole_models:
         if prompts := _long_prompts(result):
-            models[_best({batch: each.patched for batch, each in prompts.items()})].append(name_model(result))
+            models[_best(prompts, "patched")].append(name_model(result))
     best = "; ".join(f"{batch} for {', '.join(names)}" for batch, names in sorted(models.items()))
     noise = max(map(noise_of, table.whole_models), default=0)
     warning = f"The whole models' speedups are uncertain by up to {noise:.0%}; verify again." * (noise >= _NOISY)
@@ -87,8 +87,7 @@ def describe_best_micro_batch(result: ModelResult) -> str:
     """Say at which micro-batch the patched build reads a long prompt fastest."""
     if not (prompts := _long_prompts(result)):
         return ""
-    now = _best({batch: each.patched for batch, each in prompts.items()})
-    before = _best({batch: each.shipped for batch, each in prompts.items()})
+    now, before = _best(prompts, "patched"), _best(prompts, "shipped")
     ratio = prompts[now].patched / prompts[USUAL_MICRO_BATCH].shipped
     return (
         f"Best micro-batch: {now} ({'as' if now == before else f'{before}'} without the patch). It reads "
@@ -96,7 +95,8 @@ def describe_best_micro_batch(result: ModelResult) -> str:
     )
 
 
-def _best(speeds: dict[int, float]) -> int:
+def _best(prompts: dict[int, Speedup], build: BuildName) -> int:
+    speeds = {batch: each.patched if build == "patched" else each.shipped for batch, each in prompts.items()}
     return min(batch for batch, speed in speeds.items() if speed * _BETTER >= max(speeds.values()))
 
 

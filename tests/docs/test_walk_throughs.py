@@ -36,7 +36,7 @@ def a_tuned_card(home, request):
         store.add_stored_run("packaged", bundle.read_stored_run(H100), bundle.read_table(H100))
 
 
-def a_verified_card_and_a_checkout(home, request):
+def a_tuned_card_and_a_checkout(home, request):
     pytest.importorskip("git", reason="llama.cpp's comparison script needs GitPython")
     pytest.importorskip("tabulate")
     a_tuned_card(home, request)
@@ -73,7 +73,7 @@ GIVEN = {
     "docs/compare.md": two_runs_of_a_card,
     "docs/fleet.md": a_tuned_card_in_postgresql,
     "docs/import.md": llama_bench_output,
-    "docs/new-card.md": a_verified_card_and_a_checkout,
+    "docs/new-card.md": a_tuned_card_and_a_checkout,
 }
 WITH_TESTS_OF_THEIR_OWN = ("docs/own-kernels.md", "docs/architecture.md")
 

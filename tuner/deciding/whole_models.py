@@ -46,10 +46,10 @@ def latest_series(runs: Sequence[ModelRun]) -> list[ModelRun]:
 def withdrawals(runs: Sequence[ModelRun], space: Space, policy: Policy) -> Iterator[Withdrawal]:
     """Yield the rules that slowed models down, in one test or in all of a rule's tests together."""
     for run in runs:
-        name, timed = f"{run.setup.model} {run.setup.quant}", list(zip(run.cells, speedups_of(run, runs), strict=True))
+        name, timed = f"{run.setup.model} {run.setup.quant}", _timed(run, runs)
         gaining = [each for test, gain in timed if gain.bounds(_HARM_CONFIDENCE)[0] > 1 for each in test.reached]
         for test, gain in timed:
-            if gain.bounds(_HARM_CONFIDENCE)[1] < policy.no_harm:
+            if _is_slow(test, gain, policy):
                 where = f"{test.test}, batch {test.batch}" + (f", depth {test.depth}" if test.depth else "")
                 reason = f"withdrawn: whole {name} ran at {math.exp(gain.value):.3f} ({where})"
                 yield from _blamed(test, gaining, space, reason)
@@ -94,22 +94,25 @@ def is_verified(rule: Setting, runs: Sequence[ModelRun]) -> bool:
 
 def unconfirmed_slowdowns(run: ModelRun, runs: Sequence[ModelRun], policy: Policy) -> list[ModelTest]:
     """Return the run's slow tests if none of them has had a second block. Their rules are withdrawn meanwhile."""
-    slow = _slow_tests(run, runs, policy)
+    slow = [test for test, gain in _timed(run, runs) if _is_slow(test, gain, policy)]
     return slow if all(len(test.turns) < _CONFIRMING_TURNS for test in slow) else []
 
 
-def _slow_tests(run: ModelRun, runs: Sequence[ModelRun], policy: Policy) -> list[ModelTest]:
-    timed = zip(run.cells, speedups_of(run, runs), strict=True)
-    return [test for test, gain in timed if test.gates and gain.bounds(_HARM_CONFIDENCE)[1] < policy.no_harm]
+def _timed(run: ModelRun, runs: Sequence[ModelRun]) -> list[tuple[ModelTest, Estimate]]:
+    return list(zip(run.cells, speedups_of(run, runs), strict=True))
+
+
+def _is_slow(test: ModelTest, gain: Estimate, policy: Policy) -> bool:
+    return bool(test.gates) and gain.bounds(_HARM_CONFIDENCE)[1] < policy.no_harm
 
 
 def open_tests(run: ModelRun, others: Sequence[ModelRun], policy: Policy) -> list[ModelTest]:
     """Return the tests that more turns could decide, where a slowdown or a rule's gain is still in doubt."""
     runs = [*others, run]
-    if _slow_tests(run, runs, policy):
+    timed = _timed(run, runs)
+    if any(_is_slow(test, gain, policy) for test, gain in timed):
         # The other tests wait, since after a withdrawal the model is timed again under the rules that remain.
         return unconfirmed_slowdowns(run, runs, policy)
-    timed = zip(run.cells, speedups_of(run, runs), strict=True)
     unsettled = [test for test, gain in timed if test.gates and gain.bounds(_HARM_CONFIDENCE)[0] < policy.no_harm]
     for rule in run.setup.rules:
         tests = list(_tests_of(rule, [run]))
@@ -121,7 +124,7 @@ def open_tests(run: ModelRun, others: Sequence[ModelRun], policy: Policy) -> lis
 
 def result_of(run: ModelRun, runs: Sequence[ModelRun], device: str = "") -> ModelResult:
     speedups = []
-    for test, gain in zip(run.cells, speedups_of(run, runs), strict=True):
+    for test, gain in _timed(run, runs):
         low, high = gain.bounds()
         speedups.append(
             Speedup(
@@ -146,7 +149,7 @@ def _speed(test: ModelTest, build: BuildName) -> float:
 def _tests_of(rule: Setting, runs: Sequence[ModelRun]) -> Iterator[tuple[ModelTest, Estimate]]:
     for run in runs:
         if any(is_own := [_is_changed_by(test, rule) for test in run.cells]):
-            yield from compress(zip(run.cells, speedups_of(run, runs), strict=True), is_own)
+            yield from compress(_timed(run, runs), is_own)
 
 
 def _is_changed_by(test: ModelTest, rule: Setting) -> bool:

@@ -116,8 +116,9 @@ def run_request(store: Store, request: Request) -> Table:
             if not new or passes == _PASSES or not budget.allows_model():
                 break
             timed += [setup for _, setup in new]
-            served = [*plan.models, *_draft_of(request, tree)]
-            patched_in = for_models(plan.table, served) if request.is_complete else plan.table
+            patched_in = plan.table
+            if request.is_complete:
+                patched_in = for_models(plan.table, [*plan.models, *_draft_of(request, tree)])
             subject = Subject(
                 card=card, tree=tree, stored_run=stored, table=patched_in, is_complete=request.is_complete
             )
