@@ -66,7 +66,7 @@ def main() -> None:
     with ConsoleListener() as listener:
         tree, building = open_tree(arguments.source, listener.say), partial(listener.advance, "Building")
         pair = ModelBuilds(tree=tree, arch=device.arch, needed=needed, advance=building)
-        patched = pair.patched(pair.default(), patched_files(tree, [load_table(device.name, db=arguments.db)]))
+        _, patched = pair.both(patched_files(tree, [load_table(device.name, db=arguments.db)]))
     environment = os.environ | selecting(device) | {"LD_LIBRARY_PATH": Cublas.find().library_path()}
 
     with tempfile.TemporaryDirectory() as folder:

@@ -97,8 +97,7 @@ def main() -> None:
         tree, building = open_tree(arguments.source, listener.say), partial(listener.advance, "Building")
         types = cuda_job.chosen_types(tree, arguments.type, ())
         pair = ModelBuilds(tree=tree, arch=device.arch, needed=Needed(types=tuple(types)), advance=building)
-        default = pair.default()
-        patched = pair.patched(default, patched_files(tree, [table]))
+        default, patched = pair.both(patched_files(tree, [table]))
     cases, space = odd_cases(types), cuda_job.space_for(tree, default.manifest.gates, False)
     setups = [
         CudaSetup(

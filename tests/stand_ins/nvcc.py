@@ -3,10 +3,6 @@
 import pytest
 
 from kernels.llama.building.toolkit import find_program
-from kernels.llama.source import CUDA
-
-# CMake puts the CUDA backend's object files here, within the build folder.
-OBJECTS = f"tree/{CUDA}/CMakeFiles/ggml-cuda.dir"
 
 needs_nvcc = pytest.mark.skipif(not find_program("nvcc"), reason="needs nvcc")
 

@@ -14,21 +14,13 @@ from kernels.llama.sites.patch import patched_files, unified_diff
 from kernels.llama.source import Tree, open_tree
 from kernels.serving.build import SERVER, ServerBuild
 from kernels.whole_model.targets import selecting
-from search_spaces.models.scenarios import (
-    LONG_PROMPT,
-    USUAL_KV_TYPE,
-    USUAL_MICRO_BATCH,
-    USUAL_SLOTS,
-    Prompt,
-    SpeculativeStep,
-)
+from search_spaces.models.scenarios import USUAL_KV_TYPE
 from search_spaces.models.workloads import Model, load_model
 from search_spaces.records.optimization import Usage
 from search_spaces.records.table import Table
 from search_spaces.records.verification import BuildName
-from search_spaces.space import Space
 from tuner.optimizing.devices import placement_among
-from tuner.optimizing.options import DRAFT_LENGTHS
+from tuner.optimizing.gate_choice import choose_gates
 from tuner.optimizing.servers import Request, Servers, library_path
 from tuner.progress import Listener
 from tuner.tuning.api import tune
@@ -40,7 +32,7 @@ from tuner.verifying.verified_models import QuantizedModel
 _BUILD_BYTES, _OUTPUT_BYTES = 4 << 30, 1 << 30
 # The shares of the budget for tuning, and then of what is left for verifying. The runtime options get the rest.
 _TUNE_SHARE, _VERIFY_SHARE = 0.25, 0.45
-_USUAL_VERIFY_S = 100.0
+_USUAL_VERIFY_S = 75.0
 # The first rounds of tuning and verifying cannot be cut short, so a smaller budget goes to the options alone.
 _LEAST_BUDGET_S = 180
 
@@ -51,7 +43,7 @@ def cuda_servers(request: Request, card: Device) -> Servers:
     nvcc_version(card.arch)
     with request.budget.building():
         tree = open_tree(request.source, request.listener.say)
-    table, note = _verified_table(request, card, tree, demand.usage)
+    table, notes = _verified_table(request, card, tree, demand.usage)
     with request.budget.building():
         builds = complete_servers(card, tree, table, request.listener)
     builds["shipped"].require_runs()
@@ -66,7 +58,7 @@ def cuda_servers(request: Request, card: Device) -> Servers:
         env=selecting(card) | ({} if copied else {"LD_LIBRARY_PATH": str(cublas.libraries[0].parent)}),
         rules=table.changed if table else (), patch=patch.encode("utf-8", "surrogateescape"),
         files_for=lambda is_patched: [*_served_files(builds["patched" if is_patched else "shipped"]), *copied],
-        notes=(note,) if note else (),
+        notes=tuple(notes),
     )  # fmt: skip
 
 
@@ -75,13 +67,12 @@ def complete_servers(card: Device, tree: Tree, table: Table | None, listener: Li
     pair = ModelBuilds(
         tree=tree, arch=card.arch, needed=None, advance=partial(listener.advance, "Building"), say=listener.say
     )
-    default = pair.default()
-    folders: dict[BuildName, Path] = {"shipped": default.folder}
-    if table:
-        folders["patched"] = pair.patched(default, patched_files(tree, [table])).folder
+    names: tuple[BuildName, ...] = ("shipped", "patched")
+    builds = pair.both(patched_files(tree, [table])) if table else [pair.default()]
     cublas = str(Cublas.find().libraries[0].parent)
     return {
-        name: ServerBuild(each / SERVER, selecting(card) | library_path(each, cublas)) for name, each in folders.items()
+        name: ServerBuild(each.folder / SERVER, selecting(card) | library_path(each.folder, cublas))
+        for name, each in zip(names, builds, strict=False)
     }
 
 
@@ -89,21 +80,22 @@ def _served_files(build: ServerBuild) -> list[Path]:
     return [path for path in programs_in(build.program.parent) if not path.name.startswith("gatetune")]
 
 
-def _verified_table(request: Request, card: Device, tree: Tree, usage: Usage) -> tuple[Table | None, str]:
-    """Return the rules for the user's files, or else a sentence that says why the gates were left alone."""
+def _verified_table(request: Request, card: Device, tree: Tree, usage: Usage) -> tuple[Table | None, list[str]]:
+    """Return the rules for the user's files, if any, and sentences that say why gates were left alone."""
     budget, listener, supported = request.budget, request.listener, supported_types(tree)
     models = [load_model(str(path)) for path in usage.files]
     files = [QuantizedModel.of_file(model, supported) for model in models]
     if not files[0].types:
-        return None, "The gates: they choose among kernels for quantized weights, and this model has none."
+        return None, ["The gates: they choose among kernels for quantized weights, and this model has none."]
     if request.fitted(card.memory_bytes)[0].weights > card.memory_bytes:
-        return None, "The gates: they can be verified only on a model that fits on the card."
+        return None, ["The gates: they can be verified only on a model that fits on the card."]
     if budget.seconds is not None and budget.seconds < _LEAST_BUDGET_S:
-        return None, f"The gates: tuning and verifying them needs a --budget of at least {_LEAST_BUDGET_S} s."
+        return None, [f"The gates: tuning and verifying them needs a --budget of at least {_LEAST_BUDGET_S} s."]
 
-    table = verifying.for_models(_tuned(request, card, tree, models), files)
+    tuned, notes = _tuned(request, card, tree, models)
+    table = verifying.for_models(tuned, files)
     if not table.changed:
-        return None, "The gates: no other value was clearly faster for this model."
+        return None, ["The gates: no other value was clearly faster for this model.", *notes]
     with budget.building():
         complete_servers(card, tree, table, listener)
     kv_type = (usage.kv_type or USUAL_KV_TYPE).upper()
@@ -119,38 +111,27 @@ def _verified_table(request: Request, card: Device, tree: Tree, usage: Usage) ->
     with Store(request.db) as store:
         table = verifying.for_models(verifying.run_request(store, asked), files)
     if not table.changed:
-        return None, "The gates: the whole model ran slower with their new values."
+        return None, ["The gates: the whole model ran slower with their new values."]
     if not any(each.model == models[0].name for each in table.whole_models):
-        return None, "The gates: a rule was withdrawn, and no time was left to verify the rest. Run this command again."
-    return table, ""
+        return None, ["The gates: a rule was withdrawn, and no time was left to verify the rest. Run optimize again."]
+    return table, notes
 
 
-def _tuned(request: Request, card: Device, tree: Tree, models: Sequence[Model]) -> Table:
+def _tuned(request: Request, card: Device, tree: Tree, models: Sequence[Model]) -> tuple[Table, list[str]]:
+    """Return the tuned table, and sentences about the gates that were not tuned."""
     budget, listener = request.budget, request.listener
     types = cuda_job.chosen_types(tree, (), models)
     space = cuda_job.space_for(tree, (), False, card.arch)
-    gates = reached_gates(space, [QuantizedModel.of_file(model, types) for model in models], request.usage)
+    files = [QuantizedModel.of_file(model, types) for model in models]
+    gates, notes = choose_gates(space, files, request.usage, budget.seconds)
     plan = cuda_job.Plan.of(space, types, models, gates)
     with budget.building():
         cuda_job.build_for(
             tree, card.arch, types, False, plan.cases, partial(listener.advance, "Building"), listener.say
         )
-    return tune(
+    table = tune(
         card.address, kernels=cuda_job.KERNELS, source=tree.root, gates=gates, models=request.usage.files,
         budget_s=None if budget.seconds is None else _TUNE_SHARE * budget.seconds, fresh=request.fresh, db=request.db,
         listener=listener,
     )  # fmt: skip
-
-
-def reached_gates(space: Space, files: Sequence[QuantizedModel], usage: Usage) -> list[str]:
-    """List the gates that have a say on the usage's steps of generation or on its long prompts.
-
-    Any other gate would gain little, and its patch could make the second build minutes longer. Naming a gate also
-    allows values that cost some types their accuracy. For those types the list is empty, which gives the usual tune.
-    """
-    if any(name in space.fixed_by_type for each in files for name in each.types):
-        return []
-    tokens = (usage.slots or USUAL_SLOTS) * (1 + max(DRAFT_LENGTHS) if usage.draft else 1)
-    steps = [SpeculativeStep(batch) for batch in range(1, min(tokens, USUAL_MICRO_BATCH) + 1)]
-    cases = {case for each in files for case in each.cases(*steps, Prompt(USUAL_MICRO_BATCH), Prompt(LONG_PROMPT))}
-    return [gate.name for gate in space.gates if any(space.reaches_case(gate, case) for case in cases)]
+    return table, notes

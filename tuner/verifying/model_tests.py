@@ -105,6 +105,11 @@ def scenarios_for(
     return list(dict.fromkeys(scenarios))
 
 
+def is_quick(scenario: Scenario) -> bool:
+    """Whether a test needs no process of its own, no long prompt and no filled cache."""
+    return scenario.program == Scenario.program and scenario.batch < MICRO_BATCHES[0] and not scenario.depth
+
+
 def cases_in(quantized: QuantizedModel, draft: QuantizedModel | None, scenario: Scenario) -> list[Case]:
     """Return all cases that a test runs in its timed steps, those of the draft model included."""
     drafting = (draft or quantized).cases(Generation()) if isinstance(scenario, Speculation) else []

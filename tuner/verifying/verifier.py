@@ -43,7 +43,7 @@ from tuner.progress import Listener
 from tuner.verifying import launch_check
 from tuner.verifying.launch_check import Expectation
 from tuner.verifying.logits_check import compare_logits
-from tuner.verifying.model_tests import Serving, cases_in, scenarios_for
+from tuner.verifying.model_tests import Serving, cases_in, is_quick, scenarios_for
 from tuner.verifying.needed_kernels import needed_for
 from tuner.verifying.verified_models import QuantizedModel
 
@@ -78,7 +78,7 @@ class Verifier:
             table,
             listener,
         )
-        self._serving = serving
+        self._serving, self._is_complete = serving, subject.is_complete
         self._draft = QuantizedModel.of_file(serving.draft, supported_types(tree)) if serving.draft else None
         can_speculate = "--spec-synth-len" in tree.read("common/arg.cpp")
         self._scenarios = {
@@ -90,8 +90,7 @@ class Verifier:
         pair = ModelBuilds(
             tree=tree, arch=card.arch, needed=None if subject.is_complete else needed, advance=advance, say=listener.say
         )
-        default = pair.default()
-        patched = pair.patched(default, patched_files(tree, [table]))
+        default, patched = pair.both(patched_files(tree, [table]))
         confirm_states(table, patched.manifest.gates)
         self._cublas = Cublas.find()
         environment = selecting(card) | {"LD_LIBRARY_PATH": self._cublas.library_path()}
@@ -119,8 +118,10 @@ class Verifier:
         tests = []
         for scenario, own in cases.items():
             reached = {repr(each): each for case in own for each in self._expected[case].reached}
-            tests.append(ModelTest.untimed(scenario, tuple(reached.values())))
-        logits_error, experts = self._compare_logits(quantized, list(cases))
+            # Complete builds are next timed as servers, so here a few quick controls are enough.
+            if reached or not self._is_complete or is_quick(scenario):
+                tests.append(ModelTest.untimed(scenario, tuple(reached.values())))
+        logits_error, experts = self._compare_logits(quantized, [test.scenario for test in tests])
         return ModelRun(
             setup=setup,
             date=datetime.now(UTC).date().isoformat(),

@@ -17,6 +17,8 @@ from kernels.system.processes import ProgramError, started
 
 BACKEND = "libggml-cuda.so"
 BASE = "libggml-base.so"
+# CMake puts the CUDA backend's object files here, within the build folder.
+OBJECTS = f"tree/{CUDA}/CMakeFiles/ggml-cuda.dir"
 _PROJECT_FILES = ("CMakeLists.txt", "bench.cpp", "logits.cpp", "reuse-object.sh")
 # nvcc needs about this much memory for ggml's largest files.
 _BYTES_PER_JOB = 1536 << 20
@@ -79,6 +81,11 @@ class BuildDirectory:
     def make(self, *targets: str) -> None:
         jobs = max(1, min(CORES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _BYTES_PER_JOB))
         self._run([need_program("ninja"), "-C", "build", f"-j{jobs}", *targets])
+
+    def compile_on_one_core(self, sources: Sequence[str]) -> None:
+        """Compile some of the CUDA backend's sources, which are named by their paths in the tree."""
+        objects = (f"{OBJECTS}/{Path(path).relative_to(CUDA)}.o" for path in sources)
+        self._run([need_program("ninja"), "-C", "build", "-j1", *objects])
 
     def files_read(self) -> dict[str, list[str]]:
         """List, for each object file, the files of the tree that the compiler read for it."""

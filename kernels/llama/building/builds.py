@@ -99,6 +99,11 @@ def short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
+def entry_name(key: str, types: Sequence[str], copies: Sequence[KernelCopy] = (), parts: Sequence[str] = ()) -> str:
+    """Return the name of a new entry, which its build directory has too."""
+    return f"{key}-{short_hash([types, copies, parts])}"
+
+
 def cached(
     key: str, arch: str, types: Sequence[str], copies: Sequence[KernelCopy], make: _Make, advance: Advance, say: Say,
     parts: Sequence[str] = (),
@@ -106,7 +111,7 @@ def cached(
     """Find an entry with this key that holds the types, copies and parts, or build one with `make`."""
     if platform.system() != "Linux":
         raise GatetuneError("building llama.cpp's CUDA kernels needs Linux; on Windows, run gatetune under WSL")
-    folder = cache.group_folder("builds") / f"{key}-{short_hash([types, copies, parts])}"
+    folder = cache.group_folder("builds") / entry_name(key, types, copies, parts)
 
     def serving() -> Build | None:
         for build in cached_builds(key):

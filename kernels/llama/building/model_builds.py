@@ -3,9 +3,11 @@
 import json
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Thread
 
 from kernels.llama.building.attention_kernels import without_logit_caps
 from kernels.llama.building.build_directory import BACKEND, BuildDirectory, cuda_options
@@ -16,6 +18,7 @@ from kernels.llama.building.builds import (
     build_key,
     cached,
     cached_builds,
+    entry_name,
     mmq_instances,
     short_hash,
     tile_parts,
@@ -27,6 +30,8 @@ from kernels.llama.sites import defaults
 from kernels.llama.source import CUDA, Tree
 from kernels.serving.build import SERVER
 from kernels.system.cache import Say, silent
+from kernels.system.folders import cache_folder
+from search_spaces.errors import GatetuneError
 from search_spaces.formats import from_data, to_data
 from search_spaces.space import Setting
 from search_spaces.tiles import TILE_WIDTHS
@@ -76,15 +81,21 @@ class ModelBuilds:
     advance: Advance
     say: Say = silent
 
-    def default(self) -> Build:
-        """Return the unpatched build."""
+    def both(self, edits: Mapping[str, str]) -> tuple[Build, Build]:
+        """Return the unpatched build and the one with the edits."""
+        default = self.default(edits)
+        return default, self.patched(default, edits)
+
+    def default(self, next_edits: Mapping[str, str] | None = None) -> Build:
+        """Return the unpatched build. If it must be made, the build with `next_edits` is begun beside it."""
         needed = self.needed
         limits = needed and (needed.kv_types, needed.head_sizes, needed.heads_per_tile)
         kind = [*map(bool, limits)] if limits else self._options(None)
         key = build_key("default" if needed else "complete", self.arch, self.tree.digest(*_SOURCE_FOLDERS), kind)
 
         def make(directory: BuildDirectory) -> tuple[Setting, ...]:
-            self._build_programs(directory, needed, {})
+            with self._compiling_ahead(directory.folder.name, next_edits or {}):
+                self._build_programs(directory, needed, {})
             keep_objects(directory, {})
             (directory.output / _HELD).write_text(json.dumps(needed and to_data(needed)))
             return defaults.read_gates(self.tree, self.arch)
@@ -96,14 +107,13 @@ class ModelBuilds:
         """Return the default build with the edits. Only object files that no cached build has are compiled."""
         # The cached default build may hold more than was asked for, and the two must hold the same.
         held = self.needed and from_data(Needed, json.loads((default.folder / _HELD).read_bytes()), "a build")
-        family = build_key("patched", self.arch, default.folder.name)
+        family, key = self._patched_keys(default.folder.name, edits)
 
         def make(directory: BuildDirectory) -> tuple[Setting, ...]:
-            if all(path.startswith(f"{CUDA}/") and path.endswith((".cu", ".cuh")) for path in edits):
+            if _are_in_backend(edits):
                 for earlier in (default, *cached_builds(family)):
                     _copy(reusable_objects(earlier.folder, edits), directory.folder / "prebuilt")
-                directory.lay_out(self.tree, ["ggml"], self._trimmed(held, edits))
-                directory.configure(self._options(held) | {"GGML_CPU": "OFF"})
+                self._configure_backend(directory, held, edits)
                 directory.make("ggml-cuda")
                 if held:
                     directory.close_backend()
@@ -113,8 +123,35 @@ class ModelBuilds:
             keep_objects(directory, edits)
             return defaults.read_gates(self.tree, self.arch, edits)
 
-        key = f"{family}-{short_hash(edits)}"
         return cached(key, self.arch, default.manifest.types, (), make, self.advance, self.say)
+
+    def _patched_keys(self, default_name: str, edits: Mapping[str, str]) -> tuple[str, str]:
+        """Return the key that all patched builds of one default build share, and that of the one with these edits."""
+        family = build_key("patched", self.arch, default_name)
+        return family, f"{family}-{short_hash(edits)}"
+
+    @contextmanager
+    def _compiling_ahead(self, default_name: str, edits: Mapping[str, str]) -> Iterator[None]:
+        """While the block runs, compile the edited sources. One of them alone would keep all other cores waiting."""
+        sources = [path for path in edits if path.endswith(".cu")] if _are_in_backend(edits) else []
+
+        def compile_sources() -> None:
+            # The patched build repeats any step that fails here, and reports it then.
+            with suppress(GatetuneError, OSError):
+                name = entry_name(self._patched_keys(default_name, edits)[1], self.needed.types if self.needed else ())
+                directory = BuildDirectory(cache_folder("work", name), lambda done, total: None)
+                self._configure_backend(directory, self.needed, edits)
+                directory.compile_on_one_core(sources)
+
+        # An interrupted gatetune does not wait for this thread, and its compilers end when gatetune does.
+        thread = Thread(target=compile_sources if sources else None, daemon=True)
+        thread.start()
+        yield
+        thread.join()
+
+    def _configure_backend(self, directory: BuildDirectory, needed: Needed | None, edits: Mapping[str, str]) -> None:
+        directory.lay_out(self.tree, ["ggml"], self._trimmed(needed, edits))
+        directory.configure(self._options(needed) | {"GGML_CPU": "OFF"})
 
     def _build_programs(self, directory: BuildDirectory, needed: Needed | None, edits: Mapping[str, str]) -> None:
         servers = [SERVER] * (needed is None or needed.has_server)
@@ -153,6 +190,10 @@ class ModelBuilds:
 def programs_in(folder: Path) -> list[Path]:
     """List a cached build's programs and libraries, without the cache's own records."""
     return sorted(path for path in folder.iterdir() if path.is_file() and path.suffix != ".json")
+
+
+def _are_in_backend(edits: Mapping[str, str]) -> bool:
+    return all(path.startswith(f"{CUDA}/") and path.endswith((".cu", ".cuh")) for path in edits)
 
 
 def _copy(files: Iterable[Path], folder: Path) -> None:

@@ -17,6 +17,7 @@ from tests.stand_ins.nvidia import Card, install_cupy, install_driver, install_o
 from tests.stand_ins.serving import ScriptedServers, prompts_gain_with, server_build
 from tests.stand_ins.tables import changed, cuda_table
 from tuner.optimizing import gates
+from tuner.optimizing.gate_choice import choose_gates
 from tuner.verifying.verified_models import QuantizedModel
 
 pytestmark = pytest.mark.usefixtures("studies_in_memory")
@@ -50,7 +51,7 @@ def steps(tmp_path, monkeypatch):
         "nvcc_version": lambda arch: "13.0",
         "open_tree": lambda *_: Tree(tmp_path),
         "supported_types": lambda tree: ["Q2_K", "Q4_K"],
-        "_tuned": lambda *_: TUNED,
+        "_tuned": lambda *_: (TUNED, ["Some gates: they were not tuned."]),
         "patched_files": lambda tree, tables: [rule.type for rule in tables[0].changed],
         "unified_diff": lambda tree, types: f"a patch for {types}",
     }.items():
@@ -75,6 +76,7 @@ def test_the_folder_gets_the_verified_build_with_the_rules_for_the_models_own_ty
     prompt = result.speeds[2]
     assert [round(each.value, 2) for each in (prompt.from_gates, prompt.from_options)] == [1.15, 1.5]
     assert (folder / "gates.patch").read_text() == "a patch for ['Q4_K']"
+    assert "Some gates: they were not tuned." in result.left_alone
     assert started_build(folder) == "patched" and (folder / "bin/libcublas.so.13").exists()
 
 
@@ -121,7 +123,17 @@ def test_only_the_gates_that_the_usage_reaches_are_tuned(name, slots, draft, fur
     usage = Usage(model=Path("model.gguf"), slots=slots, context=None, kv_type=None, draft=draft)
     space = llama_cuda_space()
     optional = {"mmq_occupancy", "moe_mmvq_max_batch", "fuse_topk_moe", "gdn_mma"}
-    assert set(gates.reached_gates(space, [file], usage)) == set(space.by_name) - optional | further
+    names, notes = choose_gates(space, [file], usage, 600)
+    assert set(names) == set(space.by_name) - optional | further and not notes
+
+
+@pytest.mark.parametrize("budget_s", [None, 599])
+def test_flash_attentions_gates_wait_for_a_large_budget_and_the_report_says_so(budget_s):
+    file = QuantizedModel.of_file(in_mix(load_model("Qwen3.5-9B"), "Q4_K_M"), ["Q4_K", "Q6_K"])
+    usage = Usage(model=Path("model.gguf"), slots=4, context=None, kv_type=None, draft=None)
+    every, fewer = (choose_gates(llama_cuda_space(), [file], usage, seconds) for seconds in (600, budget_s))
+    assert set(every.gates) - set(fewer.gates) == {"fattn_kernel", "fattn_whole_tiles"}
+    assert "--budget of 600 s" in fewer.notes[0]
 
 
 @pytest.mark.parametrize("weight_type", ["MXFP4", "NVFP4"])
@@ -131,4 +143,4 @@ def test_the_cutoffs_that_would_cost_a_type_its_accuracy_stay_fixed(weight_type)
     model = load_model("gpt-oss-20b")
     file = QuantizedModel(model, weight_type, (weight_type,), model.dimensions)
     usage = Usage(model=Path("model.gguf"), slots=4, context=None, kv_type=None, draft=None)
-    assert set(lossy) <= set(space.only(gates.reached_gates(space, [file], usage)).for_type(weight_type).fixed)
+    assert set(lossy) <= set(space.only(choose_gates(space, [file], usage, None).gates).for_type(weight_type).fixed)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from kernels.llama.building.build_directory import BuildDirectory, cuda_options
+from kernels.llama.building.build_directory import OBJECTS, BuildDirectory, cuda_options
 from kernels.llama.sites.defaults import read_gates
 from kernels.llama.source import CUDA, PINNED, Tree, release_tree
-from tests.stand_ins.nvcc import OBJECTS, needs_nvcc, without_device_code
+from tests.stand_ins.nvcc import needs_nvcc, without_device_code
 
 pytestmark = pytest.mark.slow
 # For each header of templates, a file that instantiates them.

@@ -9,6 +9,7 @@ import pytest
 
 import tuner
 from db.store import Store
+from kernels.devices.selection import find_device
 from kernels.llama.building.builds import Build
 from kernels.llama.building.toolkit import Cublas
 from kernels.llama.cuda.workload import workload_for
@@ -16,6 +17,7 @@ from kernels.llama.synthetic import write_model
 from search_spaces.catalog.cuda_gates import llama_cuda_space
 from search_spaces.errors import GatetuneError, InputError
 from search_spaces.models.dimensions import Dimensions
+from search_spaces.models.scenarios import MICRO_BATCHES
 from search_spaces.models.workloads import load_models
 from tests.stand_ins.nvidia import Card, install_cupy, install_driver, install_opencl
 from tests.stand_ins.remote import write_program
@@ -27,6 +29,7 @@ from tuner.deciding.propose import Proposer
 from tuner.tuning.exclusive_use import sole_use
 from tuner.verifying import api, model_timer, verifier
 from tuner.verifying.launch_check import expectations
+from tuner.verifying.model_tests import Serving
 
 pytestmark = pytest.mark.slow
 
@@ -137,6 +140,23 @@ def test_a_clear_gain_is_verified_after_one_block_of_turns_and_is_not_timed_agai
     assert len(runs(tmp_path)) == 2 * 4
     assert verify(tmp_path) == table
     assert len(runs(tmp_path)) == 2 * 4
+
+
+def test_complete_builds_get_every_changed_test_but_only_the_quick_controls(card, tmp_path):
+    def tests_of(is_complete):
+        request = api.Request(
+            card=find_device("cuda:0"), source=tmp_path / "llama.cpp", models=load_models(["Llama-3.2-1B"]),
+            types=["Q4_K"], serving=Serving(), budget_s=None, fresh=True, listener=tuner.Listener(),
+            is_complete=is_complete,
+        )  # fmt: skip
+        with Store() as store:
+            (result,) = api.run_request(store, request).whole_models
+        return {(each.test, each.batch, each.depth): each.control for each in result.speedups}
+
+    usual, fewer = tests_of(False), tests_of(True)
+    left_out = usual.keys() - fewer.keys()
+    assert left_out == {("slots", 4, 0), ("generation", 1, 4096), *(("prompt", batch, 0) for batch in MICRO_BATCHES)}
+    assert all(usual[test] for test in left_out) and set(fewer.values()) == {False, True}
 
 
 def test_a_joint_table_loses_the_rules_that_slow_a_model_and_is_proposed_only_once(card, tmp_path, monkeypatch):

@@ -2,19 +2,23 @@
 
 import re
 import subprocess
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from kernels.llama.building.build_directory import BACKEND, BuildDirectory, cuda_options
+from kernels.llama.building import model_builds
+from kernels.llama.building.build_directory import BACKEND, OBJECTS, BuildDirectory, cuda_options
 from kernels.llama.building.kept_objects import keep_objects, reusable_objects
 from kernels.llama.building.trimming import trimmed, with_head_sizes
 from kernels.llama.sites.defaults import read_gates
-from kernels.llama.source import CUDA, PINNED, release_tree
+from kernels.llama.source import CUDA, PINNED, open_tree, release_tree
+from kernels.system.processes import ProgramError
 from tests.stand_ins.no_gpu import DEVICE
-from tests.stand_ins.nvcc import OBJECTS, needs_nvcc, without_device_code
+from tests.stand_ins.nvcc import needs_nvcc, without_device_code
 from tests.stand_ins.tables import every_gate
+from tests.stand_ins.toolchain import Toolchain, write_tree
 from tuner.optimizing.gates import complete_servers
 from tuner.progress import Listener
 
@@ -51,6 +55,35 @@ def test_an_object_is_reused_only_if_every_file_that_it_read_has_the_same_text(t
     assert "".join(path.read_text() for path in reusable_objects(directory.output, wanted)) == reused
 
 
+@pytest.mark.parametrize("fails_ahead", [False, True])
+def test_the_edited_sources_are_compiled_in_the_patched_builds_folder_while_the_default_is_made(
+    tmp_path, monkeypatch, fails_ahead
+):
+    Toolchain(tmp_path, monkeypatch)
+    tree = open_tree(str(write_tree(tmp_path / "llama.cpp")), print)
+    compiled, has_begun, make = [], threading.Event(), BuildDirectory.make
+
+    def compile_ahead(directory, sources):
+        compiled.append((directory.folder.name, sources))
+        has_begun.set()
+        if fails_ahead:
+            raise ProgramError("nvcc was killed")
+
+    def make_later(directory, *_):
+        assert has_begun.wait(60)
+        make(directory, "ggml-cuda")
+
+    monkeypatch.setattr(BuildDirectory, "compile_on_one_core", compile_ahead)
+    monkeypatch.setattr(BuildDirectory, "make", make_later)
+    monkeypatch.setattr(model_builds.ModelBuilds, "_options", lambda *_: {})
+    monkeypatch.setattr(model_builds.defaults, "read_gates", lambda *_: ())
+    pair = model_builds.ModelBuilds(tree=tree, arch="sm_90", needed=None, advance=lambda done, total: None)
+    edits = {f"{CUDA}/mmvq.cu": "edited", f"{CUDA}/mmq.cuh": "edited"}
+    builds = pair.both(edits)
+    assert pair.both(edits) == builds
+    assert compiled == [(builds[1].folder.name, [f"{CUDA}/mmvq.cu"])]
+
+
 @pytest.mark.matrix
 @needs_nvcc
 def test_a_real_build_lists_the_headers_that_it_read_and_reuses_the_objects_that_it_is_given(tmp_path):
@@ -59,7 +92,7 @@ def test_a_real_build_lists_the_headers_that_it_read_and_reuses_the_objects_that
     (directory.folder / "prebuilt").mkdir()
     (directory.folder / "prebuilt/arange.cu.o").write_text("reused")
     directory.configure(cuda_options(tree, "sm_90", "clamp|arange") | {"GGML_CPU": "OFF"})
-    directory.make(f"{OBJECTS}/clamp.cu.o", f"{OBJECTS}/arange.cu.o")
+    directory.compile_on_one_core([f"{CUDA}/clamp.cu", f"{CUDA}/arange.cu"])
     assert (directory.folder / "build" / OBJECTS / "arange.cu.o").read_text() == "reused"
     read = set(directory.files_read()[f"{OBJECTS}/clamp.cu.o"])
     assert {f"{CUDA}/clamp.cu", f"{CUDA}/common.cuh"} <= read and f"{CUDA}/mmq.cuh" not in read

@@ -229,8 +229,8 @@ def test_the_two_builds_that_verify_compares_launch_what_the_table_says(tmp_path
     widths = tile_widths(cases_for(tree), "sm_90")
     needed = Needed(types=("Q4_K",), tile_widths=widths, kv_types=("F16", "Q8_0"), head_sizes=(128,), has_server=True)
     model_builds = ModelBuilds(tree=tree, arch="sm_90", needed=needed, advance=quietly)
-    default = model_builds.default()
-    for side, build in (("default", default), ("patched", model_builds.patched(default, patched_files(tree, [table])))):
+    default, patched = model_builds.both(patched_files(tree, [table]))
+    for side, build in (("default", default), ("patched", patched)):
         assert all((build.folder / name).exists() for name in ("gatetune-bench", "gatetune-logits", "llama-server"))
         launched = launches_of(tree, build.folder, tmp_path)
         assert launched == {case: summary_in_any_build(getattr(each, side)) for case, each in expected.items()}
