@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice, permutations
 from pathlib import Path
@@ -27,15 +28,25 @@ from kernels.llama.building.toolkit import Cublas
 from kernels.llama.source import CUDA, Tree, open_tree
 from kernels.whole_model.targets import selecting
 from search_spaces.models.dimensions import catalogue
-from search_spaces.models.scenarios import Generation, Prompt
+from search_spaces.models.scenarios import Generation, Prompt, Scenario
 from search_spaces.models.workloads import load_model
 from tuner.cli.console import ConsoleListener
 from tuner.optimizing.confirming import measured
 from tuner.verifying.needed_kernels import needed_for
 from tuner.verifying.verified_models import MAX_SYNTHETIC_BYTES, QuantizedModel
 
-MODELS, QUANT = ("Llama-3.1-8B", "Qwen3-30B-A3B"), "Q4_K_M"
+# The repetitions of each test in one turn. The MoE model's tests are short and its gains small, so it needs more.
+REPETITIONS, QUANT = {"Llama-3.1-8B": 3, "Qwen3-30B-A3B": 15}, "Q4_K_M"
 TESTS = {"Generation": Generation(), "Prompt, -ub 512": Prompt(512), "Prompt, -ub 2048": Prompt(2048)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repeated(Scenario):
+    test: Scenario
+    repetitions: int
+
+    def _test_flags(self) -> str:
+        return f"{self.test._test_flags()} -r {self.repetitions}"
 
 
 def edits_of(tree: Tree, patches: Sequence[Path]) -> dict[str, str]:
@@ -56,13 +67,14 @@ def cut_model(name: str) -> QuantizedModel:
 
 def compare(programs: Mapping[str, Programs], model: QuantizedModel, rounds: int) -> None:
     assert model.dimensions is not None
+    tests = [Repeated(test=each, repetitions=REPETITIONS[model.model.name]) for each in TESTS.values()]
     log_times: dict[str, list[list[float]]] = {name: [] for name in programs}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.gguf"
         synthetic.write_model(path, model.dimensions, QUANT)
         for order in islice(cycle(permutations(programs)), rounds):
             for name in order:
-                records = programs[name].time(path, None, list(TESTS.values()))
+                records = programs[name].time(path, None, tests)
                 log_times[name].append([np.log(median(record["samples_ns"])) for record in records])
     print(f"\n{model}, {model.dimensions.layers} layers: speedups with 95% intervals")
     print(f"{'':<18}{'whole table':<26}{'series':<26}share of the gain kept")
@@ -85,7 +97,7 @@ def main() -> None:
     if not patches["series"]:
         parser.error(f"{arguments.series} holds no patches; write them with `gatetune export --format series`")
 
-    device, models = find_device(arguments.device), [cut_model(name) for name in MODELS]
+    device, models = find_device(arguments.device), [cut_model(name) for name in REPETITIONS]
     with ConsoleListener() as listener:
         tree, building = open_tree(arguments.source, listener.say), partial(listener.advance, "Building")
         needed = needed_for(models, list(TESTS.values()), device.arch)
