@@ -20,7 +20,6 @@ from search_spaces.work import Case
 PERIOD_BLOCKS = 251
 MAX_REPEATS = 32
 ALIGNMENT = 256
-_LOGITS_LIMIT = 1 << 15
 # The host keeps this many input values for an op whose inputs may repeat. It is a prime, so that no two vectors agree.
 _INPUT_PERIOD = 1_048_583
 _ROUTED_TOKENS = 1024
@@ -39,6 +38,7 @@ class Needs(NamedTuple):
     # Input values that it reads through `Operands.vectors`, and that the host therefore need not hold.
     repeating_values: int = 0
     results: int = 8
+    router_logits: int = 0
 
 
 class Operands:
@@ -59,7 +59,7 @@ class Operands:
         rng = np.random.default_rng(seed)
         self.values = rng.standard_normal(max(_INPUT_PERIOD, largest.input_values) | 1, dtype=np.float32)
         # The logits are rounded to halves, so that the router has ties to break.
-        self.logits = np.round(2 * rng.standard_normal(_LOGITS_LIMIT, dtype=np.float32)) / 2
+        self.logits = np.round(2 * rng.standard_normal(align(largest.router_logits + 1), dtype=np.float32)) / 2
         input_bytes = max(self.values.nbytes, 4 * largest.repeating_values)
         self.logits_at = align(input_bytes)
         self._free = self.logits_at + self.logits.nbytes

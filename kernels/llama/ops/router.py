@@ -34,7 +34,8 @@ class Router(Op):
         return tuple(Case(ROUTER_OP, weight_type, 0, 0, *shape) for shape in shapes)
 
     def needs(self) -> Needs:
-        return Needs(output_values=self.case.batch * self.case.experts)
+        logits = self.case.batch * self.case.experts
+        return Needs(output_values=logits, router_logits=logits)
 
     def build(self, graph: GraphBuilder, repeat: int) -> int:
         ggml, context, case = graph.ggml, graph.context, self.case

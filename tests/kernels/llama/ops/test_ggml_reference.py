@@ -84,6 +84,10 @@ def on_cpu():
         yield lambda *arguments: pool.submit(faults, directory.output, *arguments).result()
 
 
+def test_a_router_has_inputs_for_every_token_of_a_long_prompt(on_cpu):
+    assert on_cpu([[Case("topk", "F32", 0, 0, 2048, 512, 10)]], True) == [""]
+
+
 def test_every_op_of_every_type_matches_its_reference(on_cpu):
     types = supported_types(release_tree(PINNED, print))
     small = [[case for case in odd_shape_cases(name) if case.batch <= 8][-7:] for name in types]
