@@ -13,14 +13,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import tuner
 from kernels.devices.selection import find_device
 from kernels.llama import synthetic
 from kernels.llama.source import open_tree
 from kernels.serving.build import ServerBuild, server_beside
-from kernels.serving.requests import USUAL_PROMPT, Requests, prompt_of, tokens_per_second
+from kernels.serving.requests import USUAL_PROMPT, Requests, tokens_per_second
 from kernels.serving.server import Server, serving
 from search_spaces.models.dimensions import catalogue
 from tuner.cli.console import ConsoleListener
@@ -32,7 +32,7 @@ QUANT, SLOTS = "Q4_K_M", 4
 DRAFT = "Llama-3.2-1B"
 # Random weights predict nothing, so the server is told how many tokens a step of speculative decoding yields.
 ACCEPTED = ("--spec-synth-len", "2.5")
-OPENING, NEW_PROMPTS = 48, 3
+OPENING = 48
 TIMEOUT_S = 1800
 
 Speeds = dict[str, float]
@@ -40,10 +40,8 @@ Speeds = dict[str, float]
 
 def plain_speeds(server: Server, prompt: int, generated: int, seed: int) -> Speeds:
     scenarios = [Requests(OPENING, generated), Requests(OPENING, generated, SLOTS), Requests(prompt)]
-    speeds = {each.title: tokens_per_second(server, each, seed) for each in scenarios}
-    # Before it reads a prompt that it has not seen, the server copies the last request's KV cache to host memory.
-    prompts = [prompt_of(server, prompt, 1000 * (seed + 1) + index) for index in range(NEW_PROMPTS)]
-    return speeds | {"The same, a new text each time": prompt / median(server.complete(p, 1).seconds for p in prompts)}
+    scenarios.append(Requests(prompt, follows_another=True))
+    return {each.title: tokens_per_second(server, each, seed) for each in scenarios}
 
 
 def speeds_under(
@@ -111,12 +109,12 @@ def main() -> None:
                 sizes = (arguments.prompt, arguments.generated)
                 rounds[name].append(speeds_under(*sides[name], draft_flags, sizes, seed))
 
-    print(f"{'tokens per second':<34}{'shipped':>10}{'run.sh':>10}  speedup (95% interval)")
+    print(f"{'tokens per second':<38}{'shipped':>10}{'run.sh':>10}  speedup (95% interval)")
     for scenario in rounds["shipped"][0]:
         before, after = ([each[scenario] for each in rounds[name]] for name in sides)
         gain = measured([math.log(new / old) for old, new in zip(before, after, strict=True)])
         speeds = f"{geometric_mean(before):>10.1f}{geometric_mean(after):>10.1f}"
-        print(f"{scenario:<34}{speeds}  {gain.value:.3f} ({gain.low:.3f} to {gain.high:.3f})")
+        print(f"{scenario:<38}{speeds}  {gain.value:.3f} ({gain.low:.3f} to {gain.high:.3f})")
     if not can_draft:
         print(f"Speculative decoding was not timed: it needs {ACCEPTED[0]} and a model with {DRAFT}'s vocabulary.")
 

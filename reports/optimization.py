@@ -1,6 +1,6 @@
 """The one-screen report of `optimize`, in markdown that also reads well in a terminal."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from reports.text import counted, in_markdown, joined, printable
 from search_spaces.records.optimization import Measured, Optimization
@@ -14,6 +14,11 @@ def report_markdown(result: Optimization) -> str:
 
 def report_text(result: Optimization) -> str:
     return "\n\n".join(_paragraphs(result, printable))
+
+
+def describe_options(options: Mapping[str, str]) -> str:
+    """Write flags and environment variables as a shell takes them."""
+    return " ".join(joined(" " if name.startswith("-") else "=", name, value) for name, value in options.items())
 
 
 def _paragraphs(result: Optimization, escaped: _Escape) -> Iterator[str]:
@@ -36,7 +41,7 @@ def _paragraphs(result: Optimization, escaped: _Escape) -> Iterator[str]:
         )
     facts = [f"Timed with: {escaped(setting)}." if result.speeds else f"Set up with: {escaped(setting)}."]
     if result.options:
-        facts.append(f"Options: `{' '.join(joined(' ', *pair) for pair in result.options.items())}`.")
+        facts.append(f"Options: `{describe_options(result.options)}`.")
     if result.rules:
         gates = ", ".join(dict.fromkeys(rule.gate for rule in result.rules))
         facts.append(f"Gates: {counted(len(result.rules), 'rule')} in gates.patch, for {gates}.")

@@ -4,9 +4,10 @@ import random
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
+from kernels.serving.footprint import Footprint
 from kernels.serving.server import Server
 
 USUAL_PROMPT, LONG_PROMPT = 2048, 4096
@@ -15,6 +16,8 @@ _OPENING_TOKENS = 48
 _FEWEST_GENERATED, _MOST_GENERATED = 8, 128
 # ggml captures a CUDA graph only after it has run the same step three times.
 _WARM_UP_TOKENS = 4
+# Added to a timing's seed, these give texts that no other request of that timing has.
+_OTHER_SEEDS = (1000, 2000)
 # A draft model gains only on text that it can predict, so generation continues ordinary prose and code.
 _OPENINGS = (
     "Bread rises because yeast feeds on the sugars in flour and gives off gas. To bake a good loaf at home, first",
@@ -31,11 +34,13 @@ class Requests:
     prompt: int
     generated: int = 0
     at_once: int = 1
+    # Whether the prompt follows one with another text. The server then first copies that one's KV cache to the host.
+    follows_another: bool = False
 
     @property
     def title(self) -> str:
         if not self.generated:
-            return f"Prompt of {self.prompt} tokens"
+            return f"Prompt of {self.prompt} tokens" + ", after another" * self.follows_another
         if self.at_once > 1:
             return f"Generation, {self.at_once} requests at once"
         return "Generation, one request" if self.prompt <= _OPENING_TOKENS else f"Generation at depth {self.prompt}"
@@ -43,6 +48,10 @@ class Requests:
 
 def tokens_per_second(server: Server, requests: Requests, seed: int) -> float:
     """Send the requests once to warm up, and again to time them. Generation finds its prompt in the server's cache."""
+    if requests.follows_another:
+        texts = [prompt_of(server, requests.prompt, seed + each) for each in _OTHER_SEEDS]
+        _, timed = (server.complete(text, 1).seconds for text in texts)
+        return requests.prompt / timed
     prompts = [prompt_of(server, requests.prompt, seed + slot) for slot in range(requests.at_once)]
 
     def seconds_for(tokens: int) -> float:
@@ -75,8 +84,9 @@ def _tokens(server: Server, text: str, *, is_first: bool) -> list[int]:
     return tokens
 
 
-def sized_scenarios(server: Server, context: int, slots: int, seconds: float) -> Sequence[Requests]:
+def sized_scenarios(server: Server, footprint: Footprint, slots: int, seconds: float) -> Sequence[Requests]:
     """Choose the scenarios, as large as the context allows while the longest request takes about `seconds`."""
+    context = footprint.context
     opening = min(_OPENING_TOKENS, context // 4)
     rate = tokens_per_second(server, Requests(opening, _FEWEST_GENERATED), 0)
     generated = min(max(round(rate * seconds / 2), _FEWEST_GENERATED), _MOST_GENERATED, context // 4)
@@ -89,4 +99,6 @@ def sized_scenarios(server: Server, context: int, slots: int, seconds: float) ->
         longest = min(2 * longest, room)
     at_once = [Requests(opening, generated, slots)] if slots > 1 else []
     prompts = [Requests(length) for length in sorted({min(USUAL_PROMPT, longest), longest})]
-    return [Requests(opening, generated), *at_once, *prompts, Requests(longest, generated)]
+    # Beside the time that a CPU takes to read a prompt, the copy of a KV cache does not count.
+    after_another = [replace(prompts[0], follows_another=True)] if footprint.device_bytes else []
+    return [Requests(opening, generated), *at_once, *prompts, Requests(longest, generated), *after_another]

@@ -55,7 +55,7 @@ class Optimization:
     server: Path
     flags: tuple[str, ...]
     env: dict[str, str]
-    # The runtime options that were changed, by flag. A flag that takes no value has an empty one.
+    # The runtime options that were changed, by flag or variable. A flag that takes no value has an empty one.
     options: dict[str, str]
     # The rules that are patched into the build.
     rules: tuple[Rule, ...]

@@ -94,6 +94,7 @@ class ScriptedServers:
     noise: float = 0.002
     timing_s: float = 5.0
     host_bytes: int = 64 * GIB
+    has_huge_pages_on_request: bool = False
     # This gives the bytes on the GPU for a choice, and how many of those are weights.
     device_bytes: object = lambda choice: (0, 0)
     now: float = 0.0
@@ -103,7 +104,8 @@ class ScriptedServers:
     def install(self, monkeypatch):
         monkeypatch.setattr(chain, "ServerTimer", self._timer)
         monkeypatch.setattr(api, "Budget", lambda seconds: Budget(seconds, lambda: self.now))
-        monkeypatch.setattr(Room, "here", lambda gpu_free: Room(self.host_bytes, self.host_bytes, gpu_free))
+        host = (self.host_bytes, self.host_bytes)
+        monkeypatch.setattr(Room, "here", lambda gpu_free: Room(*host, gpu_free, self.has_huge_pages_on_request))
         monkeypatch.setattr("tuner.tuning.exclusive_use.identities_at", lambda address: [address])
         return self
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from db.store import Store
 from kernels.serving.build import SERVER
 from reports.exports.launcher import options_json, run_script
-from reports.optimization import report_markdown
+from reports.optimization import describe_options, report_markdown
 from search_spaces.records.optimization import Optimization
 from tuner.optimizing import confirming
 from tuner.optimizing.confirming import FEWEST_ROUNDS, Verdict
@@ -17,7 +17,7 @@ from tuner.optimizing.devices import card_to_build_for
 from tuner.optimizing.gates import cuda_servers
 from tuner.optimizing.measuring import Measurer, open_study
 from tuner.optimizing.servers import Request, Servers, cpu_servers, given_servers
-from tuner.optimizing.timing import ServerTimer, flags_of
+from tuner.optimizing.timing import ServerTimer, flags_of, variables_of
 from tuner.optimizing.usage import usage_flags
 from tuner.results.output_folder import write_folder
 from tuner.tuning.exclusive_use import sole_use
@@ -80,7 +80,7 @@ def _result(request: Request, servers: Servers, measurer: Measurer, flags: list[
         build=servers.version,
         server=Path(_BIN, SERVER) if servers.files_for else servers.builds["shipped"].program,
         flags=(*flags, *flags_of(options)),
-        env=servers.env,
+        env=servers.env | variables_of(options),
         options=options,
         rules=() if verdict.kept == "shipped" else servers.rules,
         speeds=confirming.speeds_of(rounds, scenarios, verdict.kept) if rounds else (),
@@ -101,7 +101,7 @@ def _unchanged_options(measurer: Measurer, verdict: Verdict) -> Iterator[str]:
     if why := verdict.refused.get("patched"):
         yield f"The gates: with their patch, {why}."
     if why := verdict.refused.get("tuned"):
-        yield f"The search's best options, {' '.join(flags_of(chosen))}: {why}."
+        yield f"The search's best options, {describe_options(chosen)}: {why}."
     if space is None or len(measurer.progress.rounds) < FEWEST_ROUNDS:
         yield "Every option: the budget ended before any could be confirmed. Give a larger --budget."
         return
@@ -111,9 +111,7 @@ def _unchanged_options(measurer: Measurer, verdict: Verdict) -> Iterator[str]:
         yield f"Tried with no gain: {', '.join(no_gain)}."
     if untried := [each.about for each in others if each.flag not in tried]:
         yield f"Not tried, for lack of time: {', '.join(untried)}."
-    ineligible = {
-        " ".join(flags_of(each.choice)): each.result for each in measurer.tried if isinstance(each.result, str)
-    }
+    ineligible = {describe_options(each.choice): each.result for each in measurer.tried if isinstance(each.result, str)}
     if ineligible:
         shown = [f"{flags} ({why})" for flags, why in ineligible.items()][:_INELIGIBLE_SHOWN]
         yield f"Ineligible: {'; '.join(shown)}."
@@ -128,4 +126,6 @@ def _users_choices(request: Request, servers: Servers, measurer: Measurer) -> It
     per_slot, trained = (usage.context or 0) // (usage.slots or 1), servers.demand.trained_context
     if request.usage.context is None and per_slot < trained:
         yield f"The context: to spare memory a request gets {per_slot} of the model's {trained} tokens. Set --context."
+    if plan and any(each.follows_another for each in plan.scenarios):
+        yield "The prompt cache, which slows a prompt that follows another. If users seldom return, pass --cache-ram 0."
     yield f"The KV type ({usage.kv_type or 'f16'}) and all else that changes the output's quality: you set these."

@@ -21,6 +21,7 @@ MARGIN_BYTES = 768 << 20
 # With no context given, the KV cache may take these shares of what the weights leave. A slot gets at least 4096 tokens.
 _GPU_SHARE, _HOST_SHARE = 1 / 2, 1 / 8
 _USUAL_SLOT_CONTEXT = 4096
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -31,6 +32,8 @@ class Room:
     host: int
     host_free: int
     gpu_free: int
+    # Whether Linux gives huge pages to a program that asks for them, and to no other.
+    has_huge_pages_on_request: bool = False
 
     @classmethod
     def here(cls, gpu_free: int) -> Self:
@@ -43,7 +46,7 @@ class Room:
             sizes += [
                 int(each) << 10 for each in re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())
             ]
-        return cls(host, min(sizes), gpu_free)
+        return cls(host, min(sizes), gpu_free, _HUGE_PAGES.is_file() and "[madvise]" in _HUGE_PAGES.read_text())
 
     @property
     def free(self) -> int:

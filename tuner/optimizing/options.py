@@ -1,6 +1,7 @@
 """The runtime options of llama-server that are searched. None of them changes the quality of its output."""
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from search_spaces.weight_types import WEIGHT_TYPES, size_bytes
 from tuner.optimizing.memory import MARGIN_BYTES, Demand, Room, gibibytes, why_too_large
 from tuner.optimizing.timing import Choice, Plan
 
-_CPU_EXPERTS = "-ncmoe"
+_CPU_EXPERTS, _MALLOC_SETTINGS = "-ncmoe", "GLIBC_TUNABLES"
 # The values of each option are in the order in which they are tried.
 MICRO_BATCHES = (2048, 1024, 4096, 256, 128, 64, 512)
 _BATCHES = (4096, 512, 2048)
@@ -30,6 +31,7 @@ _MOVED_BYTES = 16 << 20
 
 class Option(NamedTuple):
     about: str
+    # A name with no dash is that of an environment variable.
     flag: str
     # They leave out the default. A flag that takes no value has one empty value.
     values: tuple[str, ...]
@@ -57,6 +59,7 @@ class OptionSpace:
             self._option("threads for prompts", "-tb", counts, threads),
             self._option("micro-batch", "-ub", self._told_apart("-ub", MICRO_BATCHES)),
             *(self._option("draft length", flag, DRAFT_LENGTHS) for flag in draft_flags[:1]),
+            Option("huge pages", _MALLOC_SETTINGS, self._huge_pages()),
             self._option("flash attention", "-fa", self._flash_attention()),
             self._option("fusion across devices", "-fcd", [""] if self._overflow_bytes > 0 else []),
             self._option("batch", "-b", self._told_apart("-b", _BATCHES)),
@@ -104,6 +107,11 @@ class OptionSpace:
         """Keep the sizes that cut the longest prompt otherwise than the default does, and than any smaller size."""
         longest, default = max(each.prompt for each in self.plan.scenarios), self._size(flag, {})
         return [size for size in sizes if size < 2 * longest and min(size, default) < longest]
+
+    def _huge_pages(self) -> tuple[str, ...]:
+        """Return glibc's setting for huge pages. Without them, most of a copy of a KV cache goes into page faults."""
+        is_ours_to_set = self.room.has_huge_pages_on_request and _MALLOC_SETTINGS not in os.environ
+        return ("glibc.malloc.hugetlb=1",) if is_ours_to_set else ()
 
     def _flash_attention(self) -> tuple[str, ...]:
         """Return the values of `-fa`. A quantized V cache needs it on, and in old releases it takes no value."""

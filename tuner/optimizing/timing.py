@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from kernels.devices import nvml
@@ -14,7 +15,8 @@ from kernels.serving.requests import Requests, sized_scenarios, tokens_per_secon
 from kernels.serving.server import Server, serving
 from search_spaces.records.verification import BuildName
 
-# The runtime options that differ from llama-server's defaults, by flag. A flag that takes no value has an empty one.
+# The runtime options that differ from llama-server's defaults, by flag or by environment variable. A flag that takes
+# no value has an empty one.
 Choice = Mapping[str, str]
 
 # From this level on, the log has the sizes of the buffers.
@@ -55,7 +57,11 @@ class Timer(Protocol):
 
 
 def flags_of(choice: Choice) -> list[str]:
-    return [word for pair in choice.items() for word in pair if word]
+    return [word for pair in choice.items() for word in pair if word and pair[0].startswith("-")]
+
+
+def variables_of(choice: Choice) -> dict[str, str]:
+    return {name: value for name, value in choice.items() if not name.startswith("-")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +78,7 @@ class ServerTimer:
             # Where a start takes longer than a timing should, short requests would save little.
             request_s = _REQUEST_SHARE * max(seconds, time.monotonic() - start)
             footprint = footprint_of(server)
-            scenarios = sized_scenarios(server, footprint.context, self.slots, request_s)
+            scenarios = sized_scenarios(server, footprint, self.slots, request_s)
             can_speculate = "-md" in self.flags and server.ask("/slots")[0].get("speculative", True)
         return Plan(scenarios=tuple(scenarios), footprint=footprint, can_speculate=can_speculate, needed=dict(needed))
 
@@ -88,7 +94,8 @@ class ServerTimer:
     def _serving(self, name: BuildName, choice: Choice, timeout_s: float) -> AbstractContextManager[Server]:
         build = self.builds[name]
         logging = ["-lv", _LOG_LEVEL] if f"{_LOG_LEVEL}: trace" in self.builds["shipped"].describe("-lv") else []
-        return serving([build.program, *self.flags, *flags_of(choice), *logging], build.env, timeout_s)
+        command: list[str | Path] = [build.program, *self.flags, *flags_of(choice), *logging]
+        return serving(command, {**build.env, **variables_of(choice)}, timeout_s)
 
 
 def _card_bytes() -> int:

@@ -1,6 +1,7 @@
 """What `optimize` chooses, on scripted timings."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -40,6 +41,23 @@ def test_the_best_value_of_each_option_is_found_and_threads_for_prompts_stay_as_
 
     ScriptedServers(speed).install(monkeypatch)
     assert optimize(budget_s=500).options == {"-t": "4", "-tb": "8", "-ub": "2048"}
+
+
+@pytest.mark.parametrize(
+    ("is_on_request", "own", "is_chosen"),
+    [(True, {}, True), (False, {}, False), (True, {"GLIBC_TUNABLES": "a"}, False)],
+)
+def test_huge_pages_go_into_the_launchers_variables_where_they_are_ours_to_ask_for(
+    optimize, folder, monkeypatch, is_on_request, own, is_chosen
+):
+    name, value = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
+    ScriptedServers(prompts_gain_with(name, value, 1.3), has_huge_pages_on_request=is_on_request).install(monkeypatch)
+    monkeypatch.setattr(os, "environ", {key: text for key, text in os.environ.items() if key != name} | own)
+    result = optimize()
+    assert result.options == result.env == ({name: value} if is_chosen else {})
+    assert name not in result.flags and value not in result.flags
+    assert (f"export {name}={value}\n" in (folder / "run.sh").read_text()) == is_chosen
+    assert (f"Options: `{name}={value}`" in (folder / "report.md").read_text()) == is_chosen
 
 
 def test_noise_alone_changes_nothing_and_the_report_says_so(optimize, folder, monkeypatch):
