@@ -126,6 +126,6 @@ def _users_choices(request: Request, servers: Servers, measurer: Measurer) -> It
     per_slot, trained = (usage.context or 0) // (usage.slots or 1), servers.demand.trained_context
     if request.usage.context is None and per_slot < trained:
         yield f"The context: to spare memory a request gets {per_slot} of the model's {trained} tokens. Set --context."
-    if plan and any(each.follows_another for each in plan.scenarios):
-        yield "The prompt cache, which slows a prompt that follows another. If users seldom return, pass --cache-ram 0."
+    if plan and plan.footprint.device_bytes and servers.builds["shipped"].describe("--cache-ram"):
+        yield "The prompt cache: it helps conversations that return, and slows new prompts. --cache-ram 0 turns it off."
     yield f"The KV type ({usage.kv_type or 'f16'}) and all else that changes the output's quality: you set these."

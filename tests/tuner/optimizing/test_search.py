@@ -60,6 +60,17 @@ def test_huge_pages_go_into_the_launchers_variables_where_they_are_ours_to_ask_f
     assert (f"Options: `{name}={value}`" in (folder / "report.md").read_text()) == is_chosen
 
 
+@pytest.mark.parametrize(("gpu_gib", "flag"), [(24, "--cache-ram"), (24, "--other"), (0, "--cache-ram")])
+def test_the_prompt_cache_stays_on_and_is_named_where_it_costs_time(
+    model, folder, tmp_path, monkeypatch, gpu_gib, flag
+):
+    servers = ScriptedServers(device_bytes=lambda choice: (gpu_gib * GIB // 2, gpu_gib * GIB // 6)).install(monkeypatch)
+    build = server_build(tmp_path / "bin", gpu_mib=gpu_gib << 10, help=f"{HELP}{flag} N\n")
+    result = tuner.optimize(model, folder, llama_bench=build)
+    assert not any(flag in choice for _, choice, _ in servers.timed)
+    assert any("--cache-ram 0" in each for each in result.left_alone) == ((gpu_gib, flag) == (24, "--cache-ram"))
+
+
 def test_noise_alone_changes_nothing_and_the_report_says_so(optimize, folder, monkeypatch):
     ScriptedServers(noise=0.1).install(monkeypatch)
     result = optimize()
