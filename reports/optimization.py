@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from reports.text import counted, in_markdown, joined, printable
-from search_spaces.records.optimization import Measured, Optimization
+from search_spaces.records.optimization import Measured, Optimization, is_flag
 
 _Escape = Callable[[str], str]
 
@@ -18,7 +18,7 @@ def report_text(result: Optimization) -> str:
 
 def describe_options(options: Mapping[str, str]) -> str:
     """Write flags and environment variables as a shell takes them."""
-    return " ".join(joined(" " if name.startswith("-") else "=", name, value) for name, value in options.items())
+    return " ".join(joined(" " if is_flag(name) else "=", name, value) for name, value in options.items())
 
 
 def _paragraphs(result: Optimization, escaped: _Escape) -> Iterator[str]:

@@ -49,10 +49,10 @@ class Requests:
 def tokens_per_second(server: Server, requests: Requests, seed: int) -> float:
     """Send the requests once to warm up, and again to time them. Generation finds its prompt in the server's cache."""
     if requests.follows_another:
-        texts = [prompt_of(server, requests.prompt, seed + each) for each in _OTHER_SEEDS]
+        texts = [_prompt_of(server, requests.prompt, seed + each) for each in _OTHER_SEEDS]
         _, timed = (server.complete(text, 1).seconds for text in texts)
         return requests.prompt / timed
-    prompts = [prompt_of(server, requests.prompt, seed + slot) for slot in range(requests.at_once)]
+    prompts = [_prompt_of(server, requests.prompt, seed + slot) for slot in range(requests.at_once)]
 
     def seconds_for(tokens: int) -> float:
         def send(slot: int) -> None:
@@ -67,7 +67,7 @@ def tokens_per_second(server: Server, requests: Requests, seed: int) -> float:
     return requests.at_once * (requests.generated or requests.prompt) / seconds_for(requests.generated or 1)
 
 
-def prompt_of(server: Server, length: int, seed: int) -> list[int]:
+def _prompt_of(server: Server, length: int, seed: int) -> list[int]:
     """Return an opening's tokens. For a longer prompt, the words of all the openings come first, in a random order."""
     opening = _OPENINGS[seed % len(_OPENINGS)]
     if length <= _OPENING_TOKENS:

@@ -23,6 +23,11 @@ class Usage:
         return [self.model, *filter(None, [self.draft])]
 
 
+def is_flag(option: str) -> bool:
+    """Whether a runtime option's name is a flag of llama-server. Any other is an environment variable."""
+    return option.startswith("-")
+
+
 class Measured(NamedTuple):
     """An estimate with its 95% interval."""
 

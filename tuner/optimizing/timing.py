@@ -13,6 +13,7 @@ from kernels.serving.build import ServerBuild
 from kernels.serving.footprint import Footprint, footprint_of
 from kernels.serving.requests import Requests, sized_scenarios, tokens_per_second
 from kernels.serving.server import Server, serving
+from search_spaces.records.optimization import is_flag
 from search_spaces.records.verification import BuildName
 
 # The runtime options that differ from llama-server's defaults, by flag or by environment variable. A flag that takes
@@ -57,11 +58,11 @@ class Timer(Protocol):
 
 
 def flags_of(choice: Choice) -> list[str]:
-    return [word for pair in choice.items() for word in pair if word and pair[0].startswith("-")]
+    return [word for pair in choice.items() if is_flag(pair[0]) for word in pair if word]
 
 
 def variables_of(choice: Choice) -> dict[str, str]:
-    return {name: value for name, value in choice.items() if not name.startswith("-")}
+    return {name: value for name, value in choice.items() if not is_flag(name)}
 
 
 @dataclass(frozen=True, kw_only=True)
