@@ -102,9 +102,8 @@ def plan_series(units: Sequence[Unit], count_lines: CountLines, *, keeps_all: bo
         taken += useful[group].units
         del waiting[group]
     unsound = (unit for unit in units if unit not in taken and unit not in plan.left_out)
-    plan.left_out.update(
-        dict.fromkeys(unsound, "it does not gain with only the patches before it, or this tree lacks it")
-    )
+    why = "with only the patches before it, it gains too little or slows a model, or this tree lacks it"
+    plan.left_out.update(dict.fromkeys(unsound, why))
     return plan
 
 
