@@ -66,6 +66,16 @@ def test_git_am_takes_each_patch_and_each_changes_only_the_gates_that_it_names(g
 
 
 @pytest.mark.matrix
+def test_a_verified_rule_that_is_harmful_without_an_unverified_one_is_left_out(gatetune, checkout, tmp_path):
+    # At batch 7, Q6_K experts on MMQ are slower unless their fusion with GLU is off, and that rule is not verified.
+    export = ("export", "h100", "h200", "--format", "series", "--type", "Q6_K")
+    gatetune(*export, "-o", tmp_path / "all")
+    said = gatetune(*export, "--verified", "-o", tmp_path / "verified").err
+    assert re.search(r"Leaving out moe_mmvq_max_batch Q6_K: .* slows a model", " ".join(said.split()))
+    assert [len(list((tmp_path / each).glob("*moe_mmvq_max_batch*.patch"))) for each in ("all", "verified")] == [1, 0]
+
+
+@pytest.mark.matrix
 @needs_nvcc
 def test_the_source_compiles_after_each_patch(gatetune, checkout, tmp_path, monkeypatch):
     without_device_code(monkeypatch)
