@@ -132,7 +132,8 @@ class Prediction:
         rows = np.flatnonzero(self.shares @ is_kept)
         shares = self.shares[rows]
         own = shares[:, columns]
-        if isinstance(own, csr_array) and math.prod(own.shape) <= _LARGEST_DENSE:
+        # An import's parts have one entry in each row, so they gain nothing from being dense.
+        if isinstance(own, csr_array) and not self.is_imported and math.prod(own.shape) <= _LARGEST_DENSE:
             own = own.toarray()
         return Prediction(
             [self.cases[column] for column in columns], [self.model_scenarios[row] for row in rows],

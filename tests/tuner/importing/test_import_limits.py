@@ -4,13 +4,16 @@ import json
 
 import pytest
 from hypothesis import strategies as st
+from scipy.sparse import issparse
 
 import tuner
 from db import bundle
 from reports.exports.table_json import tables_json
 from search_spaces.errors import InputError
 from tests.stand_ins.damage import ODD, damaged_bytes, damaged_data, examples, for_all, result_or_none
-from tests.stand_ins.pasted import batched_table, cuda_log, markdown, model_log, observations, ops_console
+from tests.stand_ins.pasted import batched_table, bench_rows, cuda_log, markdown, model_log, observations, ops_console
+from tuner.deciding.by_type import decide_types
+from tuner.deciding.changes import Policy
 from tuner.importing.pairing import pair_up
 from tuner.importing.stored_runs import decided
 
@@ -106,6 +109,15 @@ def test_results_read_back_from_every_format(count):
         for text in (*(write(records) for write in WRITERS.values()), as_csv(tidy), as_csv(tidy, ";")):
             read = observations(text.encode())
             assert [(each.device, each.batch, *each.tokens_per_s) for each in read] == rows
+
+
+def test_a_large_import_is_decided_without_a_matrix_of_models_by_models():
+    read = []
+    for variant in ("mmvq", "mmq"):
+        rows = [row for number in range(100) for row in bench_rows(variant, model=f"m{number} 7B Q4_0")]
+        read += [each._replace(variant=variant) for each in observations(markdown(rows), "card")]
+    [result] = decide_types([decided("card", pair_up(read))[0]], Policy())
+    assert [issparse(point.prediction.shares) for point in result.decision.simulation.points] == [True] * 8
 
 
 def check_usable(observations, folder):
